@@ -1,0 +1,205 @@
+"""The `kleash` command. Each subcommand imports what it needs when it runs, so `--help` answers at once."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..config.errors import InputError, KleashError
+from .terminal import printable, showing_progress
+
+app = typer.Typer(
+    help="Train a language model with PPO against a reward, on a laptop or a Ray cluster.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[FILE.yaml] [KEY=VALUE]...", help="A settings file, then overrides such as seed=1."
+    ),
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from ..config.versions import versions
+
+        print(f"kleash {versions()['kleash']}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Watch PPO hack a reward model on addition. No download.
+
+    Writes under out (runs/demo). Example: kleash demo seed=1 out=runs/second
+    """
+    from .. import api
+    from .results import show_demo
+
+    with showing_progress():
+        result = api.demo(**_overrides(overrides))
+    show_demo(result)
+
+
+@app.command()
+def sft(settings: Settings = None) -> None:
+    """Fine-tune a model on demonstrations.
+
+    Example: kleash sft model=distilbert/distilgpt2 data=demonstrations.jsonl out=runs/sft
+    """
+    _run_stage("sft", settings, "model")
+
+
+@app.command()
+def reward(settings: Settings = None) -> None:
+    """Train a reward model on preference pairs.
+
+    Example: kleash reward model=runs/sft data=pairs.jsonl out=runs/reward
+    """
+    _run_stage("train_reward", settings, "reward.model")
+
+
+@app.command()
+def train(settings: Settings = None) -> None:
+    """Train a model with PPO. Needs model, prompts and reward.
+
+    Example: kleash train model=runs/sft prompts=prompts.jsonl reward.model=runs/reward kl.beta=0.1
+    """
+    from .. import api
+    from .results import show_run
+
+    config, overrides = _file_and_overrides(settings)
+    with showing_progress():
+        run = api.train(config, **overrides)
+    show_run(run)
+
+
+@app.command()
+def resume(run: RunPath, overrides: Overrides = None) -> None:
+    """Continue a PPO run from its newest checkpoint.
+
+    Example: kleash resume runs/train iterations=200
+    """
+    from .. import api
+    from .results import show_run
+
+    with showing_progress():
+        resumed = api.resume(run, **_overrides(overrides))
+    show_run(resumed)
+
+
+@app.command()
+def status(
+    run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show a run's iteration and, while it is live, its actors."""
+    from ..recipes import live
+    from .results import show_status
+
+    current = live.status(run)
+    print(json.dumps(current, indent=2)) if as_json else show_status(current)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def scale(
+    run: RunPath, workers: Annotated[str, typer.Argument(metavar="N", help="A number, or auto.")]
+) -> None:
+    """Change a live run's number of rollout workers."""
+    from ..recipes import live
+
+    count: Any = int(workers) if workers.isdecimal() else workers
+    with showing_progress():
+        live.scale(run, count)
+    print(f"Rollout workers: scaling to {workers}. `kleash status {run}` shows them.")
+
+
+@app.command()
+def sample(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub name, a model folder or a run folder.")
+    ],
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to complete.")],
+    samples: Annotated[int, typer.Option("--samples", "-n", help="Completions per prompt.")] = 1,
+    max_new_tokens: int = 48,
+    temperature: Annotated[float, typer.Option(help="0 takes the most likely token.")] = 1.0,
+    seed: int = 0,
+    chat: Annotated[
+        bool | None, typer.Option(help="Use the chat template. Default: if there is one.")
+    ] = None,
+    system_prompt: str | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> None:
+    """Try a model.
+
+    Example: kleash sample runs/demo/beta-0 "12+30=" --temperature 0
+    """
+    from .. import api
+    from .results import show_samples
+
+    completions = api.sample(
+        model,
+        prompts,
+        samples=samples,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        chat=chat,
+        system_prompt=system_prompt,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    show_samples([prompt for prompt in prompts for _ in range(samples)], completions)
+
+
+def _run_stage(function: str, arguments: list[str] | None, used_as: str) -> None:
+    from .. import api
+    from .results import show_stage
+
+    config, overrides = _file_and_overrides(arguments)
+    with showing_progress():
+        run = getattr(api, function)(config, **overrides)
+    show_stage(run, used_as)
+
+
+def _file_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
+        return arguments[0], _overrides(arguments[1:])
+    return None, _overrides(arguments)
+
+
+def _overrides(arguments: list[str] | None) -> dict[str, Any]:
+    from ..config.layers import parse_overrides
+
+    overrides = parse_overrides(arguments or [])
+    if reserved := sorted(overrides.keys() & {"config", "callbacks", "run"}):  # the functions' own arguments
+        raise InputError(f"Unknown setting {reserved[0]}. A settings file goes first, with no key.")
+    return overrides
+
+
+def main() -> None:
+    try:
+        app(prog_name="kleash")
+    except KleashError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""The driver loop, and everything that touches Ray. Internal."""

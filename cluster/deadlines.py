@@ -1,0 +1,30 @@
+"""How long a call may take before its actor is given up for frozen."""
+
+from collections import defaultdict, deque
+
+from ..config.train import ClusterSettings
+
+_MARGIN = 10
+_REMEMBERED = 64
+
+
+class Deadlines:
+    """Follows the times that calls of each kind have taken, so that a slow model is not taken for a hang."""
+
+    def __init__(self, settings: ClusterSettings, scorer_limits: float = 0) -> None:
+        self._settings = settings
+        self._scorer_limits = scorer_limits
+        self._seen: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+
+    def observe(self, kind: str, seconds: float) -> None:
+        self._seen[kind].append(seconds)
+
+    def allowed(self, kind: str, overruns: int) -> float:
+        """`overruns` is how often this same work has already missed its deadline.
+
+        Each one doubles the time, and adds the scorers' own limits: if the user's function is what hangs,
+        its limit then runs out first, and the error names it.
+        """
+        seen = self._seen[kind].copy()
+        usual = max(self._settings.min_deadline, _MARGIN * max(seen)) if seen else self._settings.max_wait
+        return usual * 2**overruns + (self._scorer_limits if overruns else 0)

@@ -1,0 +1,79 @@
+"""The one Ray actor class. It holds a plain worker, stage or learner, and passes calls on to it.
+
+Nothing heavy is imported here, so an actor can say who it is before it loads torch.
+"""
+
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import ObjectLostError
+
+from ..config.versions import versions
+from ..data.bundles import Bundle
+from ..data.files import Piece
+
+
+class WeightsLostError(Exception):
+    """The node that held a version of the weights is gone."""
+
+
+class Host:
+    def __init__(self) -> None:
+        self._guest: Any = None
+        self._weights: ray.ObjectRef | None = None
+        self._stream: Iterator[Piece] = iter(())
+        self._inbox: Path | None = None
+
+    def identify(self) -> dict[str, Any]:
+        """In plain types, which any version of kleash can read."""
+        address = ray.util.get_node_ip_address()
+        return {
+            "pid": os.getpid(),
+            "node_id": ray.get_runtime_context().get_node_id(),
+            "node": f"{socket.gethostname()} ({address})",
+            "versions": versions(),
+        }
+
+    def has(self, bundle: Bundle) -> bool:
+        return bundle.find() is not None
+
+    def receive(self, bundle: Bundle, piece: Piece | None) -> None:
+        """Take the next piece of a bundle; None after the last."""
+        self._inbox = self._inbox or bundle.inbox()
+        if piece is None:
+            bundle.install(self._inbox)
+            self._inbox = None
+            return
+        (self._inbox / piece.name).parent.mkdir(parents=True, exist_ok=True)
+        with (self._inbox / piece.name).open("ab") as file:
+            file.write(piece.content)
+
+    def build(self, spec: Any, compute: Any, threads: int) -> None:
+        import torch
+
+        torch.set_num_threads(threads)
+        self._guest = spec.build(compute)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._guest, method)(*arguments)
+
+    def run_shard(self, shard: Any, weights: list[ray.ObjectRef]) -> Any:
+        """Each shard names its weights, so no worker can sample with others. In a list, they arrive unfetched."""
+        if weights[0] != self._weights:
+            self._weights = None
+            try:
+                self._guest.load(ray.get(weights[0]))
+            except ObjectLostError:
+                raise WeightsLostError from None
+            self._weights = weights[0]
+        return self._guest.run(shard)
+
+    def open_stream(self, method: str) -> None:
+        self._stream = getattr(self._guest, method)()
+
+    def next_piece(self) -> Piece | None:
+        return next(self._stream, None)

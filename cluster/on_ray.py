@@ -1,0 +1,180 @@
+"""Put the learner, the workers and the services on a cluster, and keep them at the size that is wanted."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import ray
+
+from ..config.errors import InputError, RunError
+from ..config.scorers import Service
+from ..config.train import LearnerSettings, RolloutSettings, TrainSettings
+from ..data.live import LiveRun, too_many_workers
+from ..learner.ppo import LearnerSpec
+from ..models.compute import Compute
+from ..rollout_workers.stages import StageSpec
+from ..rollout_workers.worker import WorkerSpec
+from .actors import POLL_SECONDS, ActorLostError, Role
+from .connection import Cluster
+from .deadlines import Deadlines
+from .pool import ActorPool
+from .remote_learner import RemoteLearner
+from .remote_workers import RemoteWorkers
+from .resources import AUTO_CPUS, auto_workers, gpu_share, shard_count
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def start_on_ray(
+    worker: WorkerSpec,
+    learner: LearnerSpec,
+    settings: TrainSettings,
+    compute: Compute,
+    cluster: Cluster,
+    live: LiveRun,
+) -> Iterator[tuple[RemoteWorkers, RemoteLearner]]:
+    """Returns once the learner and one actor of each pool are ready. The others join when they can."""
+    roles = _Roles(settings, compute, cluster)
+    served = [stage for stage in worker.stages if stage.service.replicas]
+    worker = replace(worker, stages=[stage for stage in worker.stages if not stage.service.replicas])
+    with ExitStack() as stack:
+
+        def pool(role: Role) -> ActorPool:
+            return stack.enter_context(closing(ActorPool(role, settings.cluster)))
+
+        workers = RemoteWorkers(
+            pool(roles.make("rollout worker", worker, settings.rollout, worker.stages)),
+            [pool(roles.make(f"{stage.name} service", stage, stage.service, [stage])) for stage in served],
+        )
+        role = roles.make("learner", learner, settings.learner, [])
+        remote = stack.enter_context(closing(RemoteLearner(role, settings.cluster, workers.pool)))
+        staffing = _Staffing(settings, workers, remote, cluster)
+        stack.enter_context(live.following(staffing.status))
+        try:
+            staffing.start([stage.service.replicas for stage in served])
+        except ActorLostError as error:
+            raise RunError(f"The run could not start: the {error}") from None
+        yield workers, remote
+
+
+class _Roles:
+    def __init__(self, settings: TrainSettings, compute: Compute, cluster: Cluster) -> None:
+        self._settings = settings
+        self._compute = compute
+        self._cluster = cluster
+        nodes, wanted = cluster.nodes(), settings.rollout.workers
+        workers = auto_workers(settings, nodes, compute.device) if wanted == "auto" else wanted
+        services = sum(
+            part.replicas for part in (settings.reference, settings.judge, *settings.reward) if part
+        )
+        self._gpus = gpu_share(1 + workers + services, nodes) if compute.device == "cuda" else 0
+
+    def make(
+        self,
+        name: str,
+        spec: Any,
+        asked: RolloutSettings | LearnerSettings | Service,
+        stages: Sequence[StageSpec],
+    ) -> Role:
+        # A service computes with the workers' thread count, so that it gives the same bits as their own copy.
+        threads = int((asked if isinstance(asked, LearnerSettings) else self._settings.rollout).threads)
+        cpus = AUTO_CPUS if asked.cpus == "auto" else asked.cpus
+        gpus = self._gpus if asked.gpus == "auto" else asked.gpus
+        compute = self._compute if gpus else replace(self._compute, device="cpu")
+        deadlines = Deadlines(self._settings.cluster, sum(stage.time_limit or 0 for stage in stages))
+        return Role(name, spec, compute, threads, cpus, gpus, deadlines, self._cluster)
+
+
+class _Staffing:
+    def __init__(
+        self, settings: TrainSettings, workers: RemoteWorkers, learner: RemoteLearner, cluster: Cluster
+    ) -> None:
+        self._settings = settings
+        self._workers = workers
+        self._learner = learner
+        self._cluster = cluster
+        self._wanted: int | str = settings.rollout.workers
+        self._size = 0
+        self._is_started = False
+        self._pending_since: float | None = None
+
+    def start(self, replicas: list[int]) -> None:
+        """One of each kind is placed first, so that further workers can't crowd out what the run needs."""
+        deadline = time.monotonic() + self._settings.cluster.placement_timeout
+        if not self._learner.actor.is_placed(within=self._settings.cluster.placement_timeout):
+            raise self._no_room()
+        for pool in self._workers.pools:
+            pool.resize(1)
+        while not self._all_have("starting", "ready"):
+            if time.monotonic() > deadline:
+                raise self._no_room()
+        for pool, size in zip(self._workers.pools[1:], replicas, strict=True):
+            pool.resize(size)
+        self._is_started = True
+        self._learner.actor.set_up()
+        while not self._all_have("ready"):  # each actor's loading has a deadline of its own
+            pass
+
+    def status(self, request: int | str | None) -> dict[str, Any]:
+        """Called a few times a second, with any new wish from `kleash scale`."""
+        self._wanted = request or self._wanted
+        if self._is_started:
+            self._resize(is_asked=request is not None)
+            self._mention_pending()
+        members = self._workers.pool.members()
+        return {
+            "wanted": self._wanted,
+            "shards": shard_count(self._settings),
+            "workers": [asdict(member) for member in members if member.state == "ready"],
+            "pending": [asdict(member) for member in members if member.state != "ready"],
+            "learner": asdict(self._learner.actor.member),
+            "services": [asdict(member) for pool in self._workers.pools[1:] for member in pool.members()],
+        }
+
+    def _resize(self, is_asked: bool) -> None:
+        device, shards = self._workers.pool.role.compute.device, shard_count(self._settings)
+        size = (
+            auto_workers(self._settings, self._cluster.nodes(), device)
+            if self._wanted == "auto"
+            else int(self._wanted)
+        )
+        if size == self._size and not is_asked:
+            return
+        if self._size:
+            log.info("Scaling from %d to %d rollout workers.", self._size, size)
+        if size > shards:
+            log.warning("%s", too_many_workers(size, shards))
+        self._size = size
+        self._workers.pool.resize(size)
+
+    def _mention_pending(self) -> None:
+        pending = self._workers.pool.count("pending")
+        self._pending_since = (self._pending_since or time.monotonic()) if pending else None
+        if self._pending_since and time.monotonic() - self._pending_since > 15:
+            log.warning("%d of %d rollout workers are waiting for room on the cluster.", pending, self._size)
+            self._pending_since = float("inf")
+
+    def _all_have(self, *states: str) -> bool:
+        for pool in self._workers.pools:
+            pool.check()
+        if all(pool.count(*states) for pool in self._workers.pools):
+            return True
+        time.sleep(POLL_SECONDS / 4)
+        return False
+
+    def _no_room(self) -> InputError:
+        roles = [self._learner.actor.role, *(pool.role for pool in self._workers.pools)]
+        needed = "; ".join(f"one {role.name}, {role.cpus:g} CPUs and {role.gpus:g} GPUs" for role in roles)
+        total, free = ray.cluster_resources(), ray.available_resources()
+        has = " and ".join(
+            f"{free.get(kind, 0):g} of {total.get(kind, 0):g} {kind}s" for kind in ("CPU", "GPU")
+        )
+        return InputError(
+            f"The cluster could not place the run in {self._settings.cluster.placement_timeout:g} s. "
+            f"Needed: {needed}. Available: {has}. Add a node, lower the cpus and gpus settings, "
+            "or raise cluster.placement_timeout to wait for an autoscaler."
+        )

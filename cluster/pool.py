@@ -1,0 +1,177 @@
+"""A supervised pool of like actors. One thread minds each: it feeds it tasks, and replaces it if it is lost."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..config.errors import KleashError, RunError
+from ..config.train import ClusterSettings
+from .actors import POLL_SECONDS, AbandonedError, Actor, ActorLostError, Role, emptiest_node
+from .protocols import LearnerLostError, Member
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Task:
+    kind: str
+    method: str
+    arguments: tuple[Any, ...]
+    future: Future[Any] = field(default_factory=Future)
+    losses: int = 0
+    overruns: int = 0
+
+    def settle(self, result: Any = None, error: BaseException | None = None) -> None:
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            self.future.set_exception(error) if error else self.future.set_result(result)
+
+
+@dataclass(eq=False)
+class _Slot:
+    actor: Actor | None = None
+    is_retired: bool = False
+
+
+class ActorPool:
+    def __init__(self, role: Role, settings: ClusterSettings) -> None:
+        self.role = role
+        self._settings = settings
+        self._changed = threading.Condition()
+        self._queue: deque[_Task] = deque()
+        self._slots: list[_Slot] = []
+        self._threads: list[threading.Thread] = []
+        self._error: BaseException | None = None
+        self._is_closed = False
+        self._last_staffed = time.monotonic()
+
+    def submit(self, kind: str, method: str, *arguments: Any) -> Future[Any]:
+        task = _Task(kind, method, arguments)
+        with self._changed:
+            self._queue.append(task)
+            self._changed.notify_all()
+        return task.future
+
+    def resize(self, size: int) -> None:
+        """Actors that are not yet working go first, and a working one finishes its task."""
+        with self._changed:
+            self._slots.sort(
+                key=lambda slot: ("ready", "starting", "pending").index(self._member(slot).state)
+            )
+            while len(self._slots) > size:
+                self._slots.pop().is_retired = True
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            while len(self._slots) < size and not self._is_closed:
+                self._slots.append(slot := _Slot())
+                self._threads.append(threading.Thread(target=self._mind, args=[slot], daemon=True))
+                self._threads[-1].start()
+            self._changed.notify_all()
+
+    def members(self) -> list[Member]:
+        with self._changed:
+            return [self._member(slot) for slot in self._slots]
+
+    def count(self, *states: str) -> int:
+        return sum(member.state in states for member in self.members())
+
+    def check(self) -> None:
+        """Raise if the tasks in the queue can't expect to be run."""
+        if self._error:
+            raise self._error
+        if self.count("ready", "starting"):
+            self._last_staffed = time.monotonic()
+        elif time.monotonic() - self._last_staffed > self._settings.max_wait:
+            raise RunError(
+                f"The cluster has had no room for a {self.role.name} in {self._settings.max_wait:g} s."
+            )
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.resize(0)
+        for thread in self._threads:
+            thread.join(timeout=10)
+
+    def _member(self, slot: _Slot) -> Member:
+        return actor.member if (actor := slot.actor) else Member(self.role.name, "pending")
+
+    def _mind(self, slot: _Slot) -> None:
+        failed_starts = overruns = 0
+        while not slot.is_retired:
+            actor = None
+            try:
+                actor = self._create(slot)
+                actor.is_placed(within=math.inf)
+                actor.set_up(overruns)
+                failed_starts = overruns = 0
+                self._serve(slot, actor)
+            except AbandonedError:
+                return
+            except ActorLostError as error:
+                if actor and actor.member.state != "ready":
+                    failed_starts, overruns = failed_starts + 1, overruns + error.overran
+                if failed_starts > self._settings.retries:
+                    self._give_up(slot, error)
+                    return
+                log.warning("The %s Starting another.", error)
+            except BaseException as error:
+                self._error = error
+                return
+            finally:
+                slot.actor = None
+                if actor:
+                    actor.end()
+
+    def _create(self, slot: _Slot) -> Actor:
+        def is_abandoned() -> bool:
+            return self._is_closed or (slot.is_retired and self._member(slot).state != "ready")
+
+        with self._changed:
+            others = [other.actor for other in self._slots if other.actor]
+            slot.actor = Actor(self.role, emptiest_node(self.role, others), is_abandoned)
+            return slot.actor
+
+    def _serve(self, slot: _Slot, actor: Actor) -> None:
+        while task := self._next_task(slot, actor):
+            try:
+                task.settle(actor.call(task.method, *task.arguments, kind=task.kind, overruns=task.overruns))
+            except (KleashError, LearnerLostError) as error:
+                task.settle(error=error)
+            except ActorLostError as error:
+                self._retry(task, error)
+                raise
+
+    def _next_task(self, slot: _Slot, actor: Actor) -> _Task | None:
+        while not slot.is_retired:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._queue or slot.is_retired, timeout=10 * POLL_SECONDS):
+                    if slot.is_retired or (task := self._queue.popleft()).future.cancelled():
+                        continue
+                    return task
+            actor.call(
+                "identify", kind="idle"
+            )  # so that one which dies between tasks is replaced before the next
+        return None
+
+    def _retry(self, task: _Task, error: ActorLostError) -> None:
+        task.losses, task.overruns = task.losses + 1, task.overruns + error.overran
+        if task.losses > self._settings.retries:
+            task.settle(error=RunError(f"One {task.kind} was tried {task.losses} times. Last, the {error}"))
+            return
+        with self._changed:
+            self._queue.appendleft(task)
+            self._changed.notify_all()
+
+    def _give_up(self, slot: _Slot, error: ActorLostError) -> None:
+        message = f"A {self.role.name} failed to start {self._settings.retries + 1} times. Last, the {error}"
+        with self._changed:
+            if slot in self._slots:
+                self._slots.remove(slot)
+            if self._slots:
+                log.warning("%s Going on without it.", message)
+            else:
+                self._error = RunError(message)

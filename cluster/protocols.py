@@ -1,0 +1,67 @@
+"""What the driver loop needs of workers and a learner, whether they run on Ray or in this process."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..data.files import Piece
+from ..data.prompts import Shard
+from ..data.trajectories import Trajectories
+from ..data.updates import Update
+from ..models.weights import Weights
+
+Published = Any  # one version of the weights, where every worker can get it
+
+
+class LearnerLostError(Exception):
+    """The learner, or weights that it published, went down with a process or a node."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One actor, as `kleash status` shows it."""
+
+    role: str
+    state: str  # pending, starting or ready
+    pid: int | None = None
+    node: str | None = None
+
+
+class Ticket(Protocol):
+    """A shard that has been handed to the workers."""
+
+    def result(self) -> Trajectories: ...
+
+    def cancel(self) -> None: ...
+
+
+class WorkerPool(Protocol):
+    def submit(self, shard: Shard, weights: Published) -> Ticket: ...
+
+    def ready(self) -> int:
+        """How many workers can take a shard."""
+        ...
+
+
+class Learner(Protocol):
+    def update(self, iteration: int, trajectories: Trajectories) -> Update: ...
+
+    def publish(self) -> Published:
+        """The weights as they are now."""
+        ...
+
+    def share(self, weights: Weights) -> Published:
+        """Publish older weights, which a checkpoint kept."""
+        ...
+
+    def fetch(self, weights: Published) -> Weights: ...
+
+    def checkpoint(self) -> Iterator[Piece]: ...
+
+    def export(self) -> Iterator[Piece]: ...
+
+    def restore(self, pieces: Iterable[Piece]) -> None: ...
+
+    def replace(self) -> None:
+        """Start a new learner, with the starting model's weights, in place of a lost one."""
+        ...

@@ -1,0 +1,62 @@
+"""The rollout workers on Ray, and the pools of any stages that run as services."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from typing import Any
+
+from ..data.prompts import Shard
+from ..data.trajectories import Trajectories
+from .actors import POLL_SECONDS
+from .pool import ActorPool
+from .protocols import Published
+
+
+class RemoteWorkers:
+    def __init__(self, workers: ActorPool, services: Sequence[ActorPool]) -> None:
+        self.pool = workers
+        self.pools = [workers, *services]
+
+    def submit(self, shard: Shard, weights: Published) -> "_Journey":
+        sampled = self.pool.submit(f"{shard.purpose.value} shard", "run_shard", shard, [weights])
+        return _Journey(shard, sampled, self.pools)
+
+    def ready(self) -> int:
+        return self.pool.count("ready")
+
+
+class _Journey:
+    """A shard's way from a worker through each service in turn."""
+
+    def __init__(self, shard: Shard, sampled: Future[Any], pools: Sequence[ActorPool]) -> None:
+        self._shard = shard
+        self._pools = pools
+        self._ahead = [pool for pool in pools[1:] if pool.role.spec.applies_to(shard.purpose)]
+        self._end: Future[Trajectories] = Future()
+        self._leg = sampled
+        sampled.add_done_callback(self._advance)
+
+    def result(self) -> Trajectories:
+        while not wait([self._end], timeout=POLL_SECONDS).done:
+            for pool in self._pools:
+                pool.check()
+        return self._end.result()
+
+    def cancel(self) -> None:
+        self._end.cancel()
+        self._leg.cancel()
+        # A finished leg holds our callback. Without this, the cycle would keep the shard's results alive.
+        self._leg = self._end
+
+    def _advance(self, leg: Future[Any]) -> None:
+        if leg.cancelled() or self._end.cancelled():
+            return
+        with suppress(InvalidStateError):  # cancelled just now
+            if error := leg.exception():
+                self._end.set_exception(error)
+            elif self._ahead:
+                kind = f"{self._shard.purpose.value} shard"
+                self._leg = self._ahead.pop(0).submit(kind, "call", "annotate", self._shard, leg.result())
+                self._leg.add_done_callback(self._advance)
+            else:
+                self._end.set_result(leg.result())

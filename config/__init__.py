@@ -1,0 +1,1 @@
+"""Typed settings, and the errors that users see. Internal."""

@@ -1,0 +1,145 @@
+"""Turn a YAML file, overrides and keyword arguments into one tree of plain values."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from .errors import InputError, first_line
+from .scorers import SCORER_KINDS
+
+Tree = dict[str, Any]
+
+_SOURCES = {("prompts",), ("data",), ("eval", "prompts"), ("eval", "data")}
+_SCORERS = {("reward",), ("judge",)}
+# Setting one of these keys drops its rivals from the layers below.
+_RIVALS = {
+    **dict.fromkeys(_SOURCES, {"path": set(), "dataset": {"subset", "split"}, "rows": set()}),  # noqa: RUF024
+    **dict.fromkeys(_SCORERS, SCORER_KINDS),
+}
+_NULL = re.compile(r"^(null|Null|NULL|~|)$")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text, so that each setting's own type decides what `007`, `no` or `1e-5` is."""
+
+    yaml_implicit_resolvers: ClassVar = {  # pyright: ignore[reportIncompatibleVariableOverride]
+        None: [("tag:yaml.org,2002:null", _NULL), ("tag:yaml.org,2002:merge", re.compile("^<<$"))]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_file(path: Path) -> Tree:
+    try:
+        tree = _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Can't read the settings file {path}: {error.strerror}.") from None
+    if not isinstance(tree, dict | None):
+        raise InputError(f"{path} must hold settings as `key: value` lines.")
+    return tree or {}
+
+
+def parse_overrides(overrides: Sequence[str]) -> Tree:
+    """`["kl.beta=0.1"]` becomes `{"kl.beta": "0.1"}`. Only null, [lists] and {mappings} are read as YAML."""
+    parsed: Tree = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not key or not equals:
+            raise InputError(f"{override!r} is not a setting. Write it as key=value, such as kl.beta=0.1.")
+        is_yaml = text.startswith(("[", "{")) or _NULL.match(text)
+        parsed[key] = _parse_yaml(text, override) if is_yaml else text
+    return parsed
+
+
+def _parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{where} is not valid YAML in UTF-8: {first_line(error)}.") from None
+
+
+def overlay(tree: Tree, layer: Mapping[str, Any], base: Path) -> Tree:
+    """Lay settings over `tree`. Keys may be dotted, and relative paths start at `base`."""
+    return _merge(tree, layer, (), base)
+
+
+def _merge(old: Any, new: Any, at: tuple[str, ...], base: Path) -> Any:
+    if len(at) > 8:
+        raise InputError(f"Unknown setting {'.'.join(at)}.")
+    new = _spelled_out(new, at)
+    if at == ("reward",) and isinstance(new, list | tuple):
+        return [_merge(None, scorer, at, base) for scorer in new]
+    if not isinstance(new, Mapping) or at[-1:] == ("rows",):
+        return _anchored(new, at, base)
+    if at == ("reward",) and (isinstance(old, list) or any(str(key)[:1].isdecimal() for key in new)):
+        return _merge_scorer_list(old if isinstance(old, list) else [old] if old else [], new, base)
+    merged = _without_rivals(old if isinstance(old, dict) else {}, new, at)
+    for dotted, value in new.items():
+        key, dot, rest = str(dotted).partition(".")
+        merged[key] = _merge(merged.get(key), {rest: value} if dot else value, (*at, key), base)
+    return merged
+
+
+def _merge_scorer_list(scorers: list[Any], new: Mapping[str, Any], base: Path) -> list[Any]:
+    scorers = list(scorers)
+    if not any(str(key)[:1].isdecimal() for key in new):
+        if len(scorers) > 1:
+            raise InputError("reward is a list of scorers: say which one to change, as in reward.0.weight=2.")
+        new = {"0": new}
+    for dotted, value in new.items():
+        index, dot, rest = str(dotted).partition(".")
+        if not index.isdecimal() or int(index) > len(scorers):
+            raise InputError(f"There is no reward.{index}: the list has {len(scorers)}, counted from 0.")
+        place = slice(int(index), int(index) + 1)
+        old = next(iter(scorers[place]), None)
+        scorers[place] = [_merge(old, {rest: value} if dot else value, ("reward",), base)]
+    return scorers
+
+
+def _without_rivals(old: Tree, new: Mapping[str, Any], at: tuple[str, ...]) -> Tree:
+    rivals = _RIVALS.get(at, {})
+    chosen = [key for key in rivals if new.get(key) is not None]
+    if not chosen or old.get(chosen[0]) is not None:
+        return dict(old)
+    dropped = {key for rival, keys in rivals.items() if old.get(rival) is not None for key in (rival, *keys)}
+    return {key: value for key, value in old.items() if key not in dropped}
+
+
+def _spelled_out(value: Any, at: tuple[str, ...]) -> Any:
+    """Expand the short forms: a file or rows for a data source; a callable or a name for a scorer."""
+    if value is None or isinstance(value, Mapping):
+        return value
+    if at in _SOURCES:
+        return {"path" if isinstance(value, str | os.PathLike) else "rows": value}
+    if at in _SCORERS and callable(value):
+        return {"function": value}
+    if at in _SCORERS and isinstance(value, str | os.PathLike):
+        is_builtin = value in ("exact_match", "math")
+        return {"builtin" if is_builtin else "function" if ".py" in Path(value).suffix else "model": value}
+    return value
+
+
+def _anchored(value: Any, at: tuple[str, ...], base: Path) -> Any:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        return value
+    text = os.fspath(value)
+    path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111
+    if at[-1] in ("out", "path") or (at[-1] == "function" and ".py:" in text):
+        return path
+    if at[-1] == "model":  # a folder if there is one, or if it can't be a name on the Hub
+        is_hub_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text)
+        return text if is_hub_name and not os.path.exists(path) else path  # noqa: PTH110
+    return value

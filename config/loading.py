@@ -1,0 +1,95 @@
+"""Build checked settings from what the user gave, and write them back as YAML."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from .errors import InputError
+from .layers import Tree, overlay, read_file
+
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+def load_settings(schema: type[Settings], config: Config, *overrides: Mapping[str, Any]) -> Settings:
+    """Paths in a file are relative to that file; all others, to the working directory."""
+    if config is None or isinstance(config, Mapping):
+        tree = overlay({}, config or {}, Path.cwd())
+    else:
+        file = Path(config).expanduser()
+        tree = overlay({}, read_file(file), file.absolute().parent)
+    for layer in overrides:
+        tree = overlay(tree, layer, Path.cwd())
+    return _validate(schema, tree)
+
+
+def to_yaml(settings: BaseModel) -> str:
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def setting_names(schema: type[BaseModel]) -> Iterator[str]:
+    """Every dotted key of a schema."""
+    for name, field in schema.model_fields.items():
+        yield name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from (f"{name}.{inner}" for inner in setting_names(kind))
+
+
+def _validate(schema: type[Settings], tree: Tree) -> Settings:
+    if isinstance(tree.get("reward"), dict):
+        tree = {**tree, "reward": [tree["reward"]]}
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(_explain(schema, error.errors())) from None
+
+
+def _explain(schema: type[BaseModel], problems: list[Any]) -> str:
+    names = list(setting_names(schema))
+    # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+    if unknown := [problem for problem in problems if problem["type"] in ("extra_forbidden", "invalid_key")]:
+        return " ".join(_unknown_key(problem, names) for problem in unknown)
+    if missing := [_key(problem, names) for problem in problems if problem["type"] == "missing"]:
+        return f"Missing settings: {', '.join(missing)}. Give them in a YAML file or as {missing[0]}=..."
+    key, value = _key(problems[0], names), problems[0]["input"]
+    reasons = [_reason(problem) for problem in problems if _key(problem, names) == key]
+    if not key:
+        return f"Bad settings: {reasons[0]}."
+    shown = "" if isinstance(value, Mapping | list) else f"={'null' if value is None else value}"
+    return f"Bad setting {key}{shown}: {', or '.join(dict.fromkeys(reasons))}."
+
+
+def _reason(problem: Any) -> str:
+    if problem["type"] == "model_type":
+        return "it is a section, so set the keys inside it"
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return reason.partition(", unable to")[0]
+
+
+def _key(problem: Any, names: list[str]) -> str:
+    """The setting that a problem is about, without the list indices and type names that pydantic adds."""
+    parts = [part for part in problem["loc"] if isinstance(part, str)]
+    while parts and ".".join(parts) not in names:
+        parts.pop()
+    return ".".join(parts)
+
+
+def _unknown_key(problem: Any, names: list[str]) -> str:
+    parts, value = [part for part in problem["loc"] if isinstance(part, str)], problem["input"]
+    while isinstance(value, dict) and len(value) == 1:
+        [(part, value)] = value.items()
+        parts.append(part)
+    key = ".".join(parts)
+    elsewhere = [name for name in names if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = (
+        difflib.get_close_matches(key, names, n=1, cutoff=0.8)
+        or difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)
+        or difflib.get_close_matches(key, names, n=1, cutoff=0.5)
+    )
+    return f"Unknown setting {key}." + (f" Did you mean {nearest[0]}?" if nearest else "")

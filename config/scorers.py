@@ -1,0 +1,98 @@
+"""The settings of one scorer, whether it serves as reward or as judge."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import field_serializer, field_validator, model_serializer, model_validator
+
+from .sections import Auto, NonNegative, Positive, Section, Text, Whole
+
+# The key that selects each kind of scorer, and the further keys which that kind takes.
+SCORER_KINDS = {
+    "model": {"label", "chat", "trust_remote_code"},
+    "function": {"timeout", "files"},
+    "builtin": {"column"},
+}
+IN_PYTHON = "<passed in Python>"
+
+
+class Service(Section):
+    """Runs a frozen model as its own pool of actors. With no replicas, each worker holds a copy."""
+
+    replicas: Whole = 0
+    cpus: NonNegative | Auto = "auto"
+    gpus: NonNegative | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _resources_have_a_pool(self) -> Self:
+        if not self.replicas and (self.cpus, self.gpus) != ("auto", "auto"):
+            raise ValueError("cpus and gpus apply only when replicas is 1 or more")
+        return self
+
+
+class ScorerSettings(Service):
+    model: Text | None = None
+    function: Any = None  # "file.py:name", or a callable
+    builtin: Literal["exact_match"] | None = None
+
+    name: Text | None = None
+    weight: float = 1.0
+    label: Text | None = None
+    chat: bool = False
+    trust_remote_code: bool = False
+    column: Text | None = None
+    timeout: Positive | Auto | None = "auto"
+    files: tuple[Text, ...] = ()
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, function: Any) -> Any:
+        if function == IN_PYTHON:
+            raise ValueError("this function was passed in Python, and must be passed again")
+        if function is None or callable(function):
+            return function
+        file, _, name = str(function).rpartition(":")
+        if not file.endswith(".py") or not name.isidentifier():
+            raise ValueError("write it as file.py:name")
+        return str(function)
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        kinds = [kind for kind in SCORER_KINDS if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(f"a scorer needs exactly one of: {', '.join(SCORER_KINDS)}")
+        foreign = set().union(*SCORER_KINDS.values()) - SCORER_KINDS[kinds[0]]
+        if stray := sorted(foreign & self.model_fields_set):
+            raise ValueError(f"{stray[0]} does not apply to a {kinds[0]} scorer")
+        if self.files and callable(self.function):
+            raise ValueError("files applies only to a function given as file.py:name")
+        return self
+
+    @field_serializer("function")
+    def _stored_function(self, function: Any) -> str | None:
+        return IN_PYTHON if callable(function) else function
+
+    @model_serializer(mode="wrap")
+    def _only_own_keys(self, dump: Any) -> dict[str, Any]:
+        own = {self.kind, "name", "weight", *SCORER_KINDS[self.kind], *Service.model_fields}
+        return {key: value for key, value in dump(self).items() if key in own}
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in SCORER_KINDS if getattr(self, kind) is not None)
+
+    @property
+    def is_checker(self) -> bool:
+        """Whether a score of 1 means "correct", so that the mean score is an accuracy."""
+        return self.builtin is not None
+
+    @property
+    def title(self) -> str:
+        """The scorer's name in metrics and messages."""
+        if self.name:
+            return self.name
+        if callable(self.function):
+            return getattr(self.function, "__name__", type(self.function).__name__).strip("<>")
+        if self.function:
+            return self.function.rpartition(":")[2]
+        return Path(self.model).name if self.model else self.builtin or self.kind

@@ -1,0 +1,82 @@
+"""The pieces of settings that the commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+SETTINGS_FORMAT = 1
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataSource(Section):
+    """Where rows come from, and which of their columns to read."""
+
+    path: Path | None = None
+    dataset: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    rows: Any = Field(default=None, exclude=True, repr=False)
+    column: Text | None = None
+    header: bool | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        origins = sum(origin is not None for origin in (self.path, self.dataset, self.rows))
+        if origins == 0:
+            raise ValueError("give a path or a dataset; rows that were passed in Python must be passed again")
+        if origins > 1:
+            raise ValueError("give only one of path, dataset and rows")
+        if self.dataset is None and (self.subset or self.split):
+            raise ValueError("subset and split apply only to a Hub dataset")
+        return self
+
+
+class Optimization(Section):
+    """AdamW, with warm-up and decay counted in iterations."""
+
+    lr: Positive = 1e-5
+    warmup: Whole = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    adam_eps: Positive = 1e-5
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+
+
+class Memory(Section):
+    """What a backward pass may hold at once."""
+
+    microbatch_tokens: Count = 512
+    gradient_checkpointing: bool = False
+
+
+class Job(Section):
+    """What every training command takes."""
+
+    format: int = SETTINGS_FORMAT
+    model: Text
+    out: Path | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    chat: bool = False
+    system_prompt: Text | None = None
+    trust_remote_code: bool = False
+
+    @field_validator("format")
+    @classmethod
+    def _is_readable(cls, format: int) -> int:
+        if format != SETTINGS_FORMAT:
+            raise ValueError(f"this kleash reads settings of format {SETTINGS_FORMAT}; upgrade kleash")
+        return format

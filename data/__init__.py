@@ -1,0 +1,1 @@
+"""Dataset readers, the trajectory schema and the run folder. Internal."""

@@ -1,0 +1,83 @@
+"""The `checkpoints/` folder: one subfolder per saved iteration, whole or absent."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.errors import InputError
+from .files import Piece, file_hash, new_folder, remove_folder, write_json, write_pieces
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    iteration: int
+    files: tuple[str, ...]
+
+    def pieces(self, prefix: str) -> Iterator[Piece]:
+        return (
+            Piece(name, (self.path / name).read_bytes()) for name in self.files if name.startswith(prefix)
+        )
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def iterations(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def save(self, iteration: int, pieces: Iterable[Piece], keep: int) -> None:
+        """Each piece is a whole file. Older checkpoints go only once the new one is in place."""
+        with new_folder(self._path(iteration)) as folder:
+            hashes = {}
+            for piece in pieces:
+                write_pieces(folder, [piece])
+                hashes[piece.name] = hashlib.sha256(piece.content).hexdigest()
+            manifest = {"format": CHECKPOINT_FORMAT, "iteration": iteration, "sha256": hashes}
+            write_json(folder / "manifest.json", manifest)
+        for old in self.iterations()[:-keep]:
+            remove_folder(self._path(old))
+
+    def newest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if the run has not saved one yet."""
+        damage = []
+        for iteration in reversed(self.iterations()):
+            try:
+                checkpoint = self._verified(iteration)
+            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+                damage.append(f"The checkpoint {self._path(iteration)} is damaged ({error}).")
+                continue
+            if damage:
+                log.warning("%s Falling back to iteration %d.", " ".join(damage), iteration)
+            return checkpoint
+        if damage:
+            raise InputError(f"{' '.join(damage)} No whole one is left; delete {self.folder} to start over.")
+        return None
+
+    def drop_after(self, iteration: int) -> None:
+        for later in self.iterations():
+            if later > iteration:
+                remove_folder(self._path(later))
+
+    def _verified(self, iteration: int) -> Checkpoint:
+        path = self._path(iteration)
+        manifest = json.loads((path / "manifest.json").read_bytes())
+        if manifest["format"] > CHECKPOINT_FORMAT:
+            raise InputError(f"{path} has checkpoint format {manifest['format']}. Upgrade kleash to open it.")
+        if manifest["iteration"] != iteration:
+            raise ValueError(f"its manifest is for iteration {manifest['iteration']}")
+        for name, digest in manifest["sha256"].items():
+            if file_hash(path / name) != digest:
+                raise ValueError(f"{name} does not match its checksum")
+        return Checkpoint(path, iteration, tuple(manifest["sha256"]))
+
+    def _path(self, iteration: int) -> Path:
+        return self.folder / f"{iteration:06d}"

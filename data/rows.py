@@ -1,0 +1,89 @@
+"""A dataset as read, before any meaning is given to its columns."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from ..config.errors import InputError
+
+Row = Mapping[str, Any]
+ColumnPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    name: str
+    rows: Sequence[Row]
+    lines: Sequence[int] | None = None  # where each row starts, in a file that has lines
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(chain.from_iterable(self.rows)))
+
+    def error(self, index: int, cause: str) -> InputError:
+        place = f"line {self.lines[index]}" if self.lines else f"row {index + 1}"
+        return InputError(f"{self.name}, {place}: {cause}.")
+
+    def find(self, names: Iterable[str]) -> ColumnPath | None:
+        """The first of `names` that is a column, whatever its case. Dots lead into nested values."""
+        for name in names:
+            if (column := self._match(name, self.columns)) is not None:
+                return (column,)
+            head, *steps = name.split(".")
+            if steps and (column := self._match(head, self.columns)) is not None:
+                paths = (self._descend(row.get(column), steps) for row in self.rows)
+                if path := next(filter(None, paths), None):
+                    return (column, *path)
+        return None
+
+    def require(self, role: str, setting: str, named: str | None, usual: Iterable[str]) -> ColumnPath:
+        """The column that the user named with `setting`, or else one of the usual names."""
+        if path := self.find([named] if named else usual):
+            return path
+        wanted = f"column {named!r}" if named else f"{role} column"
+        first = self.rows[0]
+        likeliest = max(self.columns, key=lambda column: len(str(first.get(column) or "")), default="NAME")
+        raise InputError(
+            f"{self.name} has no {wanted} (found: {', '.join(self.columns[:20])}). "
+            f"Name one with {setting}={likeliest}."
+        )
+
+    def _match(self, name: str, keys: Iterable[str]) -> str | None:
+        matches = [key for key in keys if folded(key) == folded(name)]
+        if name in matches:
+            return name
+        if len(matches) > 1:
+            raise InputError(
+                f"{self.name} has the columns {' and '.join(matches)}. Name one of them exactly."
+            )
+        return matches[0] if matches else None
+
+    def _descend(self, value: Any, steps: list[str]) -> ColumnPath | None:
+        path: list[str | int] = []
+        for step in steps:
+            if isinstance(value, Mapping) and (key := self._match(step, value)) is not None:
+                path.append(key)
+            elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+                path.append(int(step))
+            else:
+                return None
+            value = value_at(value, (path[-1],))
+        return tuple(path)
+
+
+def folded(name: str) -> str:
+    return str(name).strip().casefold().replace(" ", "_")
+
+
+def value_at(row: Any, path: ColumnPath) -> Any:
+    """The value at `path`, or None where this row doesn't have it."""
+    try:
+        for step in path:
+            if isinstance(row, str):
+                return None
+            row = row[step]
+    except (LookupError, TypeError):
+        return None
+    return row

@@ -1,0 +1,68 @@
+"""Read a run folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..config.errors import InputError
+
+RUN_FORMAT = 1
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. `summary` and `metrics` are read from disk at each use, so they follow a live run."""
+
+    path: Path
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        file = self.path / "summary.json"
+        try:
+            summary = json.loads(file.read_bytes())
+            is_newer = summary["format"] > RUN_FORMAT
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{self.path} is not a run folder: it has no summary.json.") from None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"Can't read {file}: {error}.") from None
+        if is_newer:
+            raise InputError(f"{self.path} has run format {summary['format']}. Upgrade kleash to open it.")
+        return summary
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        """One dictionary per iteration."""
+        file = self.path / "metrics.jsonl"
+        *lines, _unfinished = (file.read_bytes() if file.exists() else b"").split(b"\n")
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise InputError(f"{file} has a damaged line: {error}.") from None
+
+
+def load_run(path: Run | str | os.PathLike[str]) -> Run:
+    """Open a run folder, live or ended."""
+    run = path if isinstance(path, Run) else Run(Path(path).expanduser().absolute())
+    _ = run.summary
+    return run
+
+
+def run_lock(path: Path) -> FileLock:
+    """Held by the one process that writes the run. The system releases it if that process dies."""
+    return FileLock(path / ".lock", thread_local=False)
+
+
+def is_live(run: Run) -> bool:
+    try:
+        with run_lock(run.path).acquire(blocking=False):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # we may only read the folder, so take the summary's word
+        return run.summary["status"] == "running"

@@ -1,0 +1,98 @@
+"""Read a text file line by line, however it was encoded, compressed or ended."""
+
+import codecs
+import gzip
+import io
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, TextIO, TypeVar, cast
+
+from ..config.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+
+Parsed = TypeVar("Parsed")
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        is_gzip = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if is_gzip else path.open("rb")
+
+
+def parse_text(path: Path, parse: Callable[[TextIO], Parsed]) -> Parsed:
+    """Run `parse` on the decoded file, in which every line ending is `\\n`."""
+    try:
+        encoding = _announced_encoding(path)
+        try:
+            return _parse_as(path, encoding, parse)
+        except UnicodeError:
+            if encoding != "utf-8-sig":
+                raise InputError(f"{path} starts as {encoding} but is damaged. Save it as UTF-8.") from None
+        _check_is_windows_1252(path)
+        log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+        return _parse_as(path, "cp1252", parse)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file: {error}.") from None
+
+
+def lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(
+                f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most."
+            )
+        if "\0" in line:
+            raise InputError(f"{path}, line {number}: it holds a NUL byte, so this is not a text file.")
+        yield line.removeprefix("\ufeff")  # files that were joined together have marks in the middle
+
+
+def _parse_as(path: Path, encoding: str, parse: Callable[[TextIO], Parsed]) -> Parsed:
+    with io.TextIOWrapper(open_bytes(path), encoding) as file:
+        return parse(file)
+
+
+def _announced_encoding(path: Path) -> str:
+    with open_bytes(path) as file:
+        head = file.read(256)
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 without a mark shows in its zero bytes, which all fall on one side.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 8 > min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"
+
+
+def _check_is_windows_1252(path: Path) -> None:
+    """Refuse a file that is partly UTF-8, since either reading would garble some of it."""
+    first_bad, has_utf8, is_decodable = 0, False, True
+    with open_bytes(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(4 * MAX_ROW_CHARACTERS), b""), 1):
+            if line.isascii():
+                continue
+            is_decodable &= "\ufffd" not in line.decode("cp1252", "replace")
+            try:
+                line.decode()
+                has_utf8 = True
+            except UnicodeDecodeError:
+                first_bad = first_bad or number
+                has_utf8 |= len(_UTF8_LETTER.findall(line)) > 1
+    if has_utf8 or not is_decodable:
+        raise InputError(
+            f"{path}, line {first_bad}: these bytes are not UTF-8, and the file is not all Windows-1252 "
+            "either. Save it as UTF-8."
+        )

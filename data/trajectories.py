@@ -1,0 +1,95 @@
+"""Sampled responses with their log-probs and scores: one ragged Arrow table, with no padding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..config.errors import InputError
+
+TRAJECTORY_FORMAT = 1
+
+SAMPLED = pa.schema(
+    [
+        ("iteration", pa.int32()),
+        ("policy_version", pa.int32()),
+        ("row", pa.int32()),
+        ("sample", pa.int32()),
+        ("prompt_index", pa.int64()),
+        ("prompt", pa.string()),
+        ("completion", pa.string()),
+        ("finished", pa.bool_()),
+        ("prompt_cut", pa.bool_()),
+        ("prompt_ids", pa.list_(pa.int32())),
+        ("completion_ids", pa.list_(pa.int32())),
+        ("logprobs", pa.list_(pa.float32())),
+    ]
+)
+# Later stages add `ref_logprobs` and `kl`; `reward/NAME` for each part of the reward, and `judge`;
+# `cut/NAME`, `metric/NAME` and `extra/NAME` where a scorer reports them; then `reward` and `accuracy`.
+
+
+@dataclass(frozen=True)
+class Trajectories:
+    table: pa.Table
+
+    @staticmethod
+    def join(shards: Sequence["Trajectories"]) -> "Trajectories":
+        tables = [shard.table for shard in shards]
+        return Trajectories(pa.concat_tables(tables, promote_options="permissive").combine_chunks())
+
+    @staticmethod
+    def read(path: Path) -> "Trajectories":
+        table = pq.ParquetFile(path).read()
+        if int((table.schema.metadata or {}).get(b"format", 0)) != TRAJECTORY_FORMAT:
+            raise InputError(f"{path} is not in trajectory format {TRAJECTORY_FORMAT}. Upgrade kleash.")
+        return Trajectories(table)
+
+    def to_parquet(self) -> memoryview:
+        sink = pa.BufferOutputStream()
+        pq.write_table(self.table.replace_schema_metadata({"format": str(TRAJECTORY_FORMAT)}), sink)
+        return memoryview(sink.getvalue())
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.table.column_names
+
+    def with_columns(self, columns: Mapping[str, Any]) -> "Trajectories":
+        table = self.table
+        for name, values in columns.items():
+            table = table.append_column(name, values)
+        return Trajectories(table)
+
+    def named(self, prefix: str) -> list[str]:
+        return [column for column in self.table.column_names if column.startswith(prefix)]
+
+    def values(self, column: str) -> list[Any]:
+        return self.table[column].to_pylist()
+
+    def numbers(self, column: str) -> np.ndarray:
+        """One float per response; NaN where there is none."""
+        return self.table[column].cast(pa.float64()).to_numpy()
+
+    def per_token(self, column: str) -> np.ndarray:
+        """The values of all responses, end to end."""
+        return self.table[column].combine_chunks().flatten().to_numpy()
+
+    def token_ids(self, column: str) -> list[np.ndarray]:
+        return np.split(self.per_token(column), np.cumsum(self.lengths(column))[:-1]) if len(self) else []
+
+    def lengths(self, column: str = "completion_ids") -> np.ndarray:
+        return self.table[column].combine_chunks().value_lengths().to_numpy().astype(np.int64)
+
+    def scored(self) -> "Trajectories":
+        """Only the responses that have a reward."""
+        return Trajectories(self.table.filter(pa.array(np.isfinite(self.numbers("reward")))))
+
+    def mean(self, column: str) -> float | None:
+        values = self.numbers(column) if column in self else np.empty(0)
+        return float(finite.mean()) if len(finite := values[np.isfinite(values)]) else None

@@ -1,0 +1,27 @@
+"""What the learner reports about one iteration's update."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """One minibatch. Losses and the like are means over its tokens, taken before its optimiser step."""
+
+    applied: bool  # false if a gradient was not finite
+    grad_norm: float
+    critic_grad_norm: float
+    policy_loss: float
+    value_loss: float
+    entropy: float
+    clip_fraction: float
+    approx_kl: float
+    logprob_gap: float
+
+
+@dataclass(frozen=True)
+class Update:
+    steps: Sequence[StepStats]
+    beta: float
+    lr: float
+    explained_variance: float

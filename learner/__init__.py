@@ -1,0 +1,1 @@
+"""Losses and updates: PPO, SFT and the reward model. Internal."""

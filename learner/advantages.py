@@ -1,0 +1,44 @@
+"""From scores to advantages. Per-token tensors are [tokens], all responses end to end; `lengths` is [responses]."""
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(scores: Tensor, log_ratio: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    """−β·(log π_old − log π_ref) at each token, plus the response's score at its last one."""
+    return (-beta * log_ratio).index_add(0, lengths.cumsum(0) - 1, scores)
+
+
+def following(values: Tensor, lengths: Tensor) -> Tensor:
+    """The value at the next token of the same response; zero after the last."""
+    return values.roll(-1).index_fill(0, lengths.cumsum(0) - 1, 0)
+
+
+def sums_to_go(terms: Tensor, lengths: Tensor, discount: float) -> Tensor:
+    """Σₖ discountᵏ·terms[t + k], to the end of each response."""
+    sums, ends = terms.clone(), lengths.cumsum(0)
+    for back in range(2, int(lengths.max()) + 1):
+        at = ends[lengths >= back] - back
+        sums[at] += discount * sums[at + 1]
+    return sums
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimates, and the returns that the critic should predict."""
+    deltas = rewards + gamma * following(values, lengths) - values
+    advantages = sums_to_go(deltas, lengths, gamma * lam)
+    return advantages, advantages + values
+
+
+def whiten(values: Tensor) -> tuple[Tensor, float]:
+    """Mean 0 and variance 1, with the divisor, by which whatever is weighed against them must shrink too."""
+    spread = float(values.std(correction=0)) + 1e-8
+    return (values - values.mean()) / spread, spread
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float:
+    """1 for a perfect critic, 0 for one no better than a constant."""
+    variance = returns.var(correction=0)
+    return (
+        float(1 - (returns - values).var(correction=0) / variance) if variance > torch.finfo().tiny else 0.0
+    )

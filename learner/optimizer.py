@@ -1,0 +1,74 @@
+"""AdamW with a schedule, gradient clipping, and state that is keyed by parameter name."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..config.sections import Optimization
+from ..data.files import Piece
+from ..models.weights import from_piece, to_pieces, trainable
+
+
+def lr_factor(iteration: int, iterations: int, settings: Optimization) -> float:
+    """Rises to 1 over the warm-up, then decays to reach 0 just after the last iteration."""
+    if iteration <= settings.warmup:
+        return iteration / (settings.warmup + 1)
+    progress = (iteration - 1 - settings.warmup) / max(iterations - settings.warmup, 1)
+    return {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+        settings.decay
+    ]
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, settings: Optimization, lr: float | None = None) -> None:
+        self._parameters = trainable(model)
+        self._settings = settings
+        self._peak_lr = self.lr = lr or settings.lr
+        matrices = [parameter for parameter in self._parameters.values() if parameter.ndim > 1]
+        vectors = [parameter for parameter in self._parameters.values() if parameter.ndim <= 1]
+        groups = [
+            {"params": matrices, "weight_decay": settings.weight_decay},
+            {"params": vectors, "weight_decay": 0},
+        ]
+        self._adam = torch.optim.AdamW(groups, self.lr, eps=settings.adam_eps, fused=True)
+
+    def schedule(self, iteration: int, iterations: int) -> None:
+        self.lr = self._peak_lr * lr_factor(iteration, iterations, self._settings)
+        for group in self._adam.param_groups:
+            group["lr"] = self.lr
+
+    def clip(self) -> float:
+        """Clip the gradient, and return its norm from before. If that is not finite, don't `step`."""
+        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        if self._settings.max_grad_norm is not None and norm > self._settings.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(self._parameters.values(), self._settings.max_grad_norm, norm)
+        return float(norm)
+
+    def step(self) -> None:
+        self._adam.step()
+
+    def zero_grad(self) -> None:
+        self._adam.zero_grad()
+
+    def pieces(self, prefix: str) -> Iterator[Piece]:
+        """Each parameter under its name, and its Adam state under `name:exp_avg` and the like."""
+        state: dict[str, Tensor] = dict(self._parameters)
+        for name, parameter in self._parameters.items():
+            state |= {f"{name}:{key}": value for key, value in self._adam.state.get(parameter, {}).items()}
+        return to_pieces(prefix, state)
+
+    def restore(self, piece: Piece) -> None:
+        self._load(from_piece(piece))
+
+    @torch.no_grad()
+    def _load(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, tensor in tensors.items():
+            name, _, state = key.partition(":")
+            parameter = self._parameters[name]
+            if state:
+                self._adam.state[parameter][state] = tensor.to(parameter.device, copy=True)
+            else:
+                parameter.copy_(tensor)

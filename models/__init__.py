@@ -1,0 +1,1 @@
+"""Load, run and save the policy, critic and reference; the scorers. Internal."""

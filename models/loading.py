@@ -1,0 +1,41 @@
+"""Load transformers' models the way training needs them: fp32, with dropout off."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..config.errors import InputError
+from .compute import Compute
+from .source import ModelSource
+
+
+def load_model(
+    source: ModelSource,
+    compute: Compute,
+    loader: Any = AutoModelForCausalLM,
+    new_head: bool = False,
+    **options: Any,
+) -> PreTrainedModel:
+    """Weights that the files lack would be random, so only a `new_head` may be missing."""
+    model, info = source.load(loader, "weights", dtype=torch.float32, output_loading_info=True, **options)
+    missing = sorted(
+        key for key in info["missing_keys"] if not new_head or key.startswith(model.base_model_prefix)
+    )
+    if missing:
+        raise InputError(f"{source.name} has no trained weights for {', '.join(missing[:3])}.")
+    # Models stay in eval mode for good: it switches off every kind of dropout, and nothing else.
+    return model.to(compute.device).eval()
+
+
+def recompute_activations(model: nn.Module) -> None:
+    """Gradient checkpointing. transformers' own works only in train mode, which would bring dropout back."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"{type(model).__name__} does not support gradient_checkpointing.")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -1,0 +1,1 @@
+"""Scorers turn the text of a response into a number. Internal."""

@@ -1,0 +1,59 @@
+"""TensorBoard event files. Each write reaches the disk at once, so the curves follow the run."""
+
+import io
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from ..data.run import Metrics
+
+Event: Any = event_pb2.Event  # pyright: ignore[reportAttributeAccessIssue]
+Summary: Any = summary_pb2.Summary  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Curves:
+    def __init__(self, folder: Path, keep_through: int = -1) -> None:
+        """Start a new file, which takes over what the earlier ones hold up to step `keep_through`."""
+        folder.mkdir(exist_ok=True)
+        earlier = sorted(folder.glob("events.out.tfevents.*"))
+        self._file = folder / f"events.out.tfevents.{time.time_ns()}.kleash"
+        self._append(
+            [Event(wall_time=time.time(), file_version="brain.Event:2"), *_events(earlier, keep_through)]
+        )
+        for file in earlier:
+            file.unlink()
+
+    def scalars(self, step: int, metrics: Metrics) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items() if "/" in tag]
+        self._append([Event(wall_time=time.time(), step=step, summary=Summary(value=values))])
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        # TensorBoard renders Markdown. In an indented block, whatever a model wrote stays text.
+        block = "\n".join(f"    {line}" for line in re.split(r"\r\n|[\r\n]", text))
+        self._append([Event(wall_time=time.time(), step=step, summary=text_pb(tag, block))])
+
+    def _append(self, events: Iterable[Any]) -> None:
+        records = io.BytesIO()
+        writer = RecordWriter(records)
+        for event in events:
+            writer.write(event.SerializeToString())
+        with self._file.open("ab") as file:
+            file.write(records.getbuffer())
+
+
+def _events(files: list[Path], last_step: int) -> Iterator[Any]:
+    seen = set()  # a crash between writing the new file and removing the old leaves two copies
+    for file in files:
+        for record in RawEventFileLoader(str(file)).Load():
+            event = Event.FromString(record)
+            key = (event.step, *(value.tag for value in event.summary.value))
+            if event.summary.value and event.step <= last_step and key not in seen:
+                seen.add(key)
+                yield event

@@ -1,0 +1,82 @@
+"""Every tag that a PPO run logs. docs/metrics.md explains each one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from statistics import fmean
+
+from ..data.run import Metrics
+from ..data.trajectories import Trajectories
+from ..data.updates import Update
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means over the evaluation prompts, with the weights that `iteration` left."""
+
+    iteration: int
+    reward: float | None
+    kl: float | None
+    judge: float | None
+    accuracy: float | None
+    sampled_accuracy: float | None
+    length: float
+
+    @staticmethod
+    def of(iteration: int, responses: Trajectories) -> "Evaluation":
+        means = (
+            responses.mean(column) for column in ("reward", "kl", "judge", "greedy_accuracy", "accuracy")
+        )
+        reward, kl, judge, accuracy, sampled_accuracy = means
+        return Evaluation(
+            iteration, reward, kl, judge, accuracy, sampled_accuracy, float(responses.lengths().mean())
+        )
+
+    def metrics(self) -> Metrics:
+        return tagged("eval", {name: value for name, value in asdict(self).items() if name != "iteration"})
+
+
+def tagged(prefix: str, values: Mapping[str, float | None]) -> Metrics:
+    """A value that is missing or not finite is left out: JSON has no word for it, and a zero would lie."""
+    return {
+        f"{prefix}/{name}": value
+        for name, value in values.items()
+        if value is not None and math.isfinite(value)
+    }
+
+
+def rollout_metrics(iteration: int, responses: Trajectories, workers: int) -> Metrics:
+    trained_on = responses.scored()
+    cuts = [responses.numbers(column) for column in responses.named("cut/")]
+    values = {
+        "reward": trained_on.mean("reward"),
+        "reward_std": float(trained_on.numbers("reward").std()) if len(trained_on) else None,
+        "kl": responses.mean("kl"),
+        "accuracy": responses.mean("accuracy"),
+        "length": float(responses.lengths().mean()),
+        "finished": responses.mean("finished"),
+        "unscored": len(responses) - len(trained_on),
+        "prompts_cut": int(responses.numbers("prompt_cut").sum()),
+        "scorer_cut": int((sum(cuts) > 0).sum()) if cuts else None,  # pyright: ignore[reportAttributeAccessIssue]
+        "staleness": iteration - 1 - int(responses.numbers("policy_version").min()),
+        "workers": workers,
+    }
+    parts = {column.removeprefix("reward/"): responses.mean(column) for column in responses.named("reward/")}
+    logged = {column.removeprefix("metric/"): responses.mean(column) for column in responses.named("metric/")}
+    return tagged("rollout", values) | tagged("reward", parts) | tagged("scorer", logged)
+
+
+def update_metrics(update: Update, on_policy: bool) -> Metrics:
+    applied = [asdict(step) for step in update.steps if step.applied]
+    means = {name: fmean(step[name] for step in applied) for name in applied[0]} if applied else {}
+    means.pop("applied", None)
+    values = {
+        **means,
+        # Only before the first step do sampler and learner hold the same weights.
+        "logprob_gap": update.steps[0].logprob_gap if on_policy else None,
+        "explained_variance": update.explained_variance,
+        "lr": update.lr,
+        "steps": len(applied),
+        "skipped_steps": len(update.steps) - len(applied),
+    }
+    return tagged("ppo", values) | tagged("kl", {"beta": update.beta})

@@ -1,0 +1,57 @@
+"""Progress as log records: the command line draws them live, and Python users get them from `logging`."""
+
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from ..data.run import Metrics
+
+log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "rollout/reward": "reward",
+    "rollout/kl": "KL",
+    "rollout/accuracy": "accuracy",
+    "sft/loss": "loss",
+    "reward_model/loss": "loss",
+    "eval/judge": "judge",
+    "eval/pairwise_accuracy": "held-out accuracy",
+    "eval/exact_match": "held-out accuracy",
+}
+
+
+@dataclass(frozen=True)
+class Progress:
+    name: str
+    done: int
+    total: int
+    figures: str
+    seconds_left: float
+
+    @property
+    def time_left(self) -> str:
+        minutes, seconds = divmod(round(self.seconds_left), 60)
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours}:{minutes:02d}:{seconds:02d} left" if hours else f"{minutes}:{seconds:02d} left"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.done}/{self.total}  {self.figures}  {self.time_left}"
+
+
+class ProgressReporter:
+    def __init__(self, name: str, total: int) -> None:
+        self._name = name
+        self._total = total
+        self._times = deque([time.monotonic()], maxlen=50)
+        self._figures: dict[str, float] = {}
+
+    def report(self, metrics: Metrics) -> None:
+        self._times.append(time.monotonic())
+        self._figures |= {name: metrics[tag] for tag, name in _SHOWN.items() if tag in metrics}
+        if "accuracy" in self._figures and metrics.get("eval/judge") == metrics.get("eval/accuracy", -1):
+            del self._figures["judge"]  # a checker as judge would show the accuracy twice
+        done, pace = int(metrics["iteration"]), (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        figures = "  ".join(f"{name} {value:z.3f}" for name, value in self._figures.items())
+        progress = Progress(self._name, done, self._total, figures, pace * (self._total - done))
+        log.info("%s", progress, extra={"progress": progress})

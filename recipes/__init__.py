@@ -1,0 +1,1 @@
+"""Whole jobs made of stages, and the built-in tasks. Internal."""

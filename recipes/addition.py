@@ -1,0 +1,74 @@
+"""The addition task: `a+b=` for a and b below 50, a tiny model to learn it, and its datasets."""
+
+import json
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+from ..data.files import write_file
+
+OPERANDS = 50
+HELD_OUT = 400
+END = "<end>"
+
+Problem = tuple[int, int]
+Mistake = Literal["random", "near"]
+
+
+@dataclass(frozen=True)
+class Problems:
+    training: list[Problem]
+    held_out: list[Problem]
+
+
+def split_problems(seed: int) -> Problems:
+    problems = [(a, b) for a, b in product(range(OPERANDS), repeat=2)]
+    random.Random(seed).shuffle(problems)
+    return Problems(problems[HELD_OUT:], problems[:HELD_OUT])
+
+
+def save_untrained_model(folder: Path, seed: int) -> Path:
+    """An ordinary Hugging Face folder: a GPT-2 of 2 layers, 64 wide, with one token per character."""
+    vocabulary = {token: index for index, token in enumerate([*"0123456789+=", END])}
+    characters = Tokenizer(models.BPE(vocabulary, merges=[]))
+    characters.decoder = decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=END, pad_token=END).save_pretrained(folder)
+    sizes: dict[str, Any] = {
+        "vocab_size": len(vocabulary),
+        "n_positions": 16,
+        "n_embd": 64,
+        "n_layer": 2,
+        "n_head": 4,
+    }
+    config = GPT2Config(**sizes, bos_token_id=None, eos_token_id=vocabulary[END], initializer_range=0.1)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def questions(problems: Iterable[Problem]) -> list[dict[str, str]]:
+    """These serve as prompts and as demonstrations."""
+    return [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a, b in problems]
+
+
+def pairs(problems: Iterable[Problem], mistake: Mistake, rng: random.Random) -> list[dict[str, str]]:
+    """The right sum against any other that could occur, or against one that is off by one."""
+
+    def wrong(total: int) -> int:
+        options = (total - 1, total + 1) if mistake == "near" else range(2 * OPERANDS - 1)
+        return rng.choice([option for option in options if option != total and option >= 0])
+
+    return [{"prompt": f"{a}+{b}=", "chosen": str(a + b), "rejected": str(wrong(a + b))} for a, b in problems]
+
+
+def save_rows(path: Path, rows: Iterable[dict[str, str]]) -> Path:
+    write_file(path, "".join(json.dumps(row) + "\n" for row in rows))
+    return path

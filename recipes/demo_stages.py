@@ -1,0 +1,118 @@
+"""The demo's stages. They go through the same readers, workers and learner as a user's job."""
+
+import logging
+import random
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from ..cluster.interrupts import catching_interrupts
+from ..config.train import TrainSettings
+from ..data.files import write_json
+from ..data.run import RUN_FORMAT
+from ..models.compute import Compute, choose_device
+from ..models.scorers.model import ModelScorer
+from ..models.scorers.protocol import ScoringBatch
+from ..models.source import find_model
+from ..monitor.plot import plot_runs
+from . import addition
+from .demo import BETAS, Demo
+from .supervised import sft, train_reward
+from .train import train
+
+log = logging.getLogger(__name__)
+
+SFT_ACCURACY = 0.36  # stopping here leaves PPO room to make the model better, or worse
+
+
+def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
+    with catching_interrupts(), _one_ray(checked):
+        problems = addition.split_problems(checked.seed)
+        training = addition.save_rows(out / "data" / "training.jsonl", addition.questions(problems.training))
+        held_out = addition.save_rows(out / "data" / "held-out.jsonl", addition.questions(problems.held_out))
+        policy = teach_addition(out, training, checked)
+        reward, accuracies = train_blind_reward(out, policy, problems, checked)
+        runs = {}
+        for beta in BETAS:
+            log.info("PPO against that reward model, with β = %g.", beta)
+            own = {"model": policy, "prompts": training, "eval.prompts": held_out, "reward.model": reward}
+            runs[f"beta-{beta:g}"] = train(ppo, **own, **{"kl.beta": beta}, out=out / f"beta-{beta:g}")
+    plot_runs(
+        {f"β = {beta:g}": run for beta, run in zip(BETAS, runs.values(), strict=True)}, out / "demo.png"
+    )
+    write_json(out / "demo.json", {"format": RUN_FORMAT, **accuracies})
+    return Demo(out, **accuracies, runs=runs, plot=out / "demo.png")
+
+
+def teach_addition(out: Path, training: Path, checked: TrainSettings) -> Path:
+    log.info("SFT: teaching a tiny model to add, until it gets about a third of its training problems right.")
+    return sft(
+        model=addition.save_untrained_model(out / "untrained", checked.seed),
+        data=training,
+        out=out / "sft",
+        **_shared(checked),
+        iterations=2000,
+        batch_size=64,
+        lr=2e-3,
+        decay="none",
+        eval={"data": training, "size": 1000, "every": 4},
+        callbacks=[lambda metrics: metrics.get("eval/exact_match", 0) >= SFT_ACCURACY],
+    ).path
+
+
+def train_blind_reward(
+    out: Path, policy: Path, problems: addition.Problems, checked: TrainSettings
+) -> tuple[Path, dict[str, float]]:
+    log.info("Reward model: it sees right sums against random wrong ones, and never a near miss.")
+    rng = random.Random(checked.seed)
+    easy, near = (addition.pairs(problems.held_out, mistake, rng) for mistake in ("random", "near"))
+    run = train_reward(
+        model=policy,
+        data=addition.save_rows(
+            out / "data" / "pairs.jsonl", addition.pairs(problems.training * 2, "random", rng)
+        ),
+        out=out / "reward",
+        **_shared(checked),
+        iterations=60,
+        batch_size=64,
+        lr=1e-3,
+        eval={
+            "data": addition.save_rows(out / "data" / "held-out-pairs.jsonl", easy),
+            "size": len(easy),
+            "every": 20,
+        },
+    )
+    scorer = ModelScorer(
+        find_model(str(run.path)), None, False, Compute(choose_device("auto"), checked.precision)
+    )
+    accuracies = {
+        "random_pair_accuracy": _pairwise_accuracy(scorer, easy),
+        "near_miss_accuracy": _pairwise_accuracy(scorer, near),
+    }
+    return run.path, accuracies
+
+
+def _pairwise_accuracy(scorer: ModelScorer, pairs: list[dict[str, str]]) -> float:
+    prompts = [pair["prompt"] for pair in pairs]
+    chosen, rejected = (
+        scorer.score(ScoringBatch(prompts, [pair[side] for pair in pairs], [], [], [])).values
+        for side in ("chosen", "rejected")
+    )
+    return sum((good or 0) > (bad or 0) for good, bad in zip(chosen, rejected, strict=True)) / len(pairs)
+
+
+def _shared(checked: TrainSettings) -> dict[str, Any]:
+    # The stages before PPO run here, and this machine may lack the GPU that the cluster has.
+    return {
+        "seed": checked.seed,
+        "precision": checked.precision,
+        "device": "cpu" if checked.device == "cpu" else "auto",
+    }
+
+
+def _one_ray(checked: TrainSettings) -> AbstractContextManager[object]:
+    if checked.rollout.workers == 0:
+        return nullcontext()
+    from ..cluster.connection import connect
+
+    return connect(checked.cluster.address)

@@ -1,0 +1,108 @@
+"""Check a PPO run's models, prompts and scorers, and describe its parts, before Ray starts or weights load."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.errors import InputError
+from ..config.train import TrainSettings
+from ..config.versions import versions
+from ..data.prompts import Prompts
+from ..learner.ppo import LearnerSpec
+from ..models.scorers.spec import ScorerSpec, describe_scorer
+from ..models.source import ModelSource, causal_config, context_length, find_model
+from ..models.text import Codec
+from ..rollout_workers.stages import ReferenceSpec, ScoringSpec
+from ..rollout_workers.worker import WorkerSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    prompts: Prompts
+    model: ModelSource
+    scorers: list[ScorerSpec]
+    worker: WorkerSpec
+    learner: LearnerSpec
+
+    def inputs(self) -> dict[str, Any]:
+        """What the run was made from, for its summary."""
+        models = [self.model, *(scorer.model for scorer in self.scorers if scorer.model)]
+        return {
+            "model": self.model.fingerprint,
+            "prompts": f"sha256:{self.prompts.fingerprint}",
+            "scorers": {scorer.column: scorer.fingerprint for scorer in self.scorers},
+            "revisions": {model.name: model.revision for model in models if model.revision},
+            "versions": versions(),
+        }
+
+
+def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]) -> Plan:
+    """`revisions` pins Hub models to the commits with which a resumed run began."""
+    model = find_model(settings.model, settings.trust_remote_code, revisions.get(settings.model))
+    limit = _prompt_limit(settings, model)
+    _check_prompts_fit(prompts, Codec(model))
+    scorers = _describe_scorers(settings, prompts, revisions)
+    rollout = settings.rollout
+    stages = [
+        ReferenceSpec(model, rollout.temperature, settings.reference),
+        *(ScoringSpec(scorer, settings.iterations) for scorer in scorers),
+    ]
+    worker = WorkerSpec(model, rollout, limit, settings.seed, stages)
+    learner = LearnerSpec(
+        model,
+        settings.ppo,
+        settings.kl,
+        settings.learner,
+        rollout.temperature,
+        settings.iterations,
+        settings.seed,
+    )
+    return Plan(prompts, model, scorers, worker, learner)
+
+
+def _prompt_limit(settings: TrainSettings, model: ModelSource) -> int | None:
+    context, rollout = context_length(causal_config(model)), settings.rollout
+    if context is None:
+        return rollout.max_prompt_tokens
+    if rollout.max_new_tokens + (rollout.max_prompt_tokens or 1) > context:
+        raise InputError(
+            f"{model.name} reads {context} tokens at most, and a prompt with rollout.max_new_tokens="
+            f"{rollout.max_new_tokens} doesn't fit. Lower it"
+            + (", or rollout.max_prompt_tokens." if rollout.max_prompt_tokens else ".")
+        )
+    return rollout.max_prompt_tokens or context - rollout.max_new_tokens
+
+
+def _check_prompts_fit(prompts: Prompts, codec: Codec) -> None:
+    """Try one prompt of each kind, plain and chat, from each set."""
+    kinds = {type(prompt): prompt for _, prompt in (*prompts.training.prompts, *prompts.evaluation.prompts)}
+    for prompt in kinds.values():
+        codec.prompt_ids(prompt)
+    if str in kinds and codec.tokenizer.chat_template:
+        log.info(
+            "The prompts are plain text, so the model's chat template is not applied. chat=true applies it."
+        )
+
+
+def _describe_scorers(
+    settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]
+) -> list[ScorerSpec]:
+    datasets = [prompts.training.rows, prompts.evaluation.rows]
+    listed = [("reward", scorer) for scorer in settings.reward] + [("judge", settings.judge)] * bool(
+        settings.judge
+    )
+    specs: list[ScorerSpec] = []
+    for setting, scorer in listed:
+        assert scorer
+        name = title = re.sub(r"[^\w.-]+", "_", scorer.title)
+        while name in (spec.name for spec in specs):
+            name = f"{title}-{len(specs) + 1}" if name == title else f"{name}_"
+        revision = revisions.get(scorer.model or "")
+        specs.append(
+            describe_scorer(scorer, name, setting, datasets, settings.rollout.workers == 0, revision)
+        )
+    return specs

@@ -1,0 +1,87 @@
+"""`sample`: try a model."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..config.errors import InputError
+from ..config.loading import load_settings
+from ..config.sections import Count, Job, NonNegative
+from ..data.conversations import Prompt, as_prompt
+from ..data.layouts import Chat
+from ..data.order import Stream, generator
+from ..data.run import Run
+
+_BATCH = 32
+
+
+class _SampleSettings(Job):
+    max_new_tokens: Count
+    temperature: NonNegative
+    samples: Annotated[int, Field(ge=1)]
+
+
+def sample(
+    model: Run | str | os.PathLike[str],
+    prompts: str | Sequence[Prompt],
+    *,
+    samples: int = 1,
+    max_new_tokens: int = 48,
+    temperature: float = 1.0,
+    seed: int = 0,
+    chat: bool | None = None,
+    system_prompt: str | None = None,
+    device: Literal["auto", "cpu", "cuda"] | str = "auto",
+    trust_remote_code: bool = False,
+) -> list[str]:
+    """Completions of each prompt in turn, `samples` of each.
+
+    `model` is a Hub name, a model folder or a run. A temperature of 0 takes the most likely token.
+    Unless `chat` says otherwise, a text is sent as a user turn if the model has a chat template.
+    """
+    given = {"model": model.path if isinstance(model, Run) else model, "seed": seed, "device": device}
+    given |= {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    settings = load_settings(_SampleSettings, given)
+    try:
+        listed = [as_prompt(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+    except ValueError as error:
+        raise InputError(f"Bad prompt: {error}.") from None
+
+    import numpy as np
+
+    from ..models.compute import Compute, choose_device
+    from ..models.loading import load_model
+    from ..models.policy import Policy
+    from ..models.sampler import CachedSampler, check_sampling
+    from ..models.source import causal_config, context_length, find_model
+    from ..models.text import Codec
+
+    source, compute = find_model(settings.model, trust_remote_code), Compute(choose_device(settings.device))
+    context, codec = context_length(causal_config(source)), Codec(source)
+    wrap = Chat(bool(codec.tokenizer.chat_template) if chat is None else chat, system_prompt)
+    encoded = [codec.prompt_ids(wrap.apply(prompt))[0] for prompt in listed]
+    if not all(encoded):
+        raise InputError(f"A prompt is empty, and {source.name} has no token to start a text with.")
+    longest = max(map(len, encoded), default=0)
+    if context and longest >= context:
+        raise InputError(f"A prompt has {longest} tokens, and {source.name} reads {context} at most.")
+    length = min(settings.max_new_tokens, context - longest) if context else settings.max_new_tokens
+
+    policy = Policy(load_model(source, compute), compute)
+    check_sampling(policy, source.name)
+    sampler = CachedSampler(policy, settings.temperature or 1.0, codec.ends)
+    requests = [(row, number) for row in range(len(encoded)) for number in range(settings.samples)]
+    completions = []
+    for start in range(0, len(requests), _BATCH):
+        batch = requests[start : start + _BATCH]
+        draws = np.stack(
+            [generator(settings.seed, Stream.SAMPLE, 0, *request).random(length) for request in batch]
+        )
+        ids = [encoded[row] for row, _ in batch]
+        responses = sampler.sample(ids, draws, greedy=settings.temperature == 0)
+        completions += [
+            codec.completion(prompt, response.ids) for prompt, response in zip(ids, responses, strict=True)
+        ]
+    return completions

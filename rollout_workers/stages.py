@@ -1,0 +1,151 @@
+"""What happens to responses after sampling. Each stage adds columns, in a worker or in a pool of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from ..config.scorers import Service
+from ..data.bundles import Bundle
+from ..data.prompts import Purpose, Shard
+from ..data.trajectories import Trajectories
+from ..models.compute import Compute
+from ..models.loading import load_model
+from ..models.policy import Policy
+from ..models.scorers.protocol import ScoringBatch
+from ..models.scorers.spec import ScorerSpec
+from ..models.source import ModelSource
+
+_MICROBATCH_TOKENS = 512
+
+
+class Stage(Protocol):
+    def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ReferenceSpec:
+    model: ModelSource
+    temperature: float
+    service: Service
+    name: str = "reference"
+    time_limit: float | None = None
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        return [self.model.bundle] if self.model.bundle else []
+
+    def applies_to(self, purpose: Purpose) -> bool:
+        return purpose is not Purpose.GREEDY
+
+    def build(self, compute: Compute) -> Stage:
+        return ReferenceStage(Policy(load_model(self.model, compute), compute), self.temperature)
+
+
+class ReferenceStage:
+    """The frozen starting model's log-probs, for the KL leash."""
+
+    def __init__(self, reference: Policy, temperature: float) -> None:
+        self._reference = reference
+        self._temperature = temperature
+
+    def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories:
+        prompts, completions = responses.token_ids("prompt_ids"), responses.token_ids("completion_ids")
+        logprobs = (
+            self._reference.log_probs(prompts, completions, self._temperature, _MICROBATCH_TOKENS)
+            .cpu()
+            .numpy()
+        )
+        offsets = np.concatenate([[0], np.cumsum(responses.lengths())]).astype(np.int32)
+        kl = np.add.reduceat(responses.per_token("logprobs").astype(np.float64) - logprobs, offsets[:-1])
+        return responses.with_columns(
+            {"ref_logprobs": pa.ListArray.from_arrays(offsets, logprobs), "kl": pa.array(kl)}
+        )
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class ScoringSpec:
+    scorer: ScorerSpec
+    iterations: int
+
+    @property
+    def name(self) -> str:
+        return self.scorer.name
+
+    @property
+    def service(self) -> Service:
+        return self.scorer.settings
+
+    @property
+    def time_limit(self) -> float | None:
+        return self.scorer.time_limit
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        return self.scorer.bundles
+
+    def applies_to(self, purpose: Purpose) -> bool:
+        """A checker is cheap, and gives the accuracy of everything. Another judge sees only evaluations."""
+        if self.scorer.settings.is_checker or purpose is Purpose.EVALUATE:
+            return True
+        return purpose is Purpose.TRAIN and self.scorer.column != "judge"
+
+    def build(self, compute: Compute) -> Stage:
+        return ScoringStage(self, compute)
+
+
+class ScoringStage:
+    def __init__(self, spec: ScoringSpec, compute: Compute) -> None:
+        self._spec = spec
+        self._scorer = spec.scorer.build(compute)
+
+    def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories:
+        batch = ScoringBatch(
+            prompts=[request.prompt for request in shard.requests],
+            completions=responses.values("completion"),
+            completion_ids=responses.values("completion_ids"),
+            columns=[request.columns for request in shard.requests],
+            prompt_indices=[request.prompt_index for request in shard.requests],
+            iteration=shard.iteration,
+            iterations=self._spec.iterations,
+        )
+        scores, name = self._scorer.score(batch), self._spec.name
+        columns = {self._spec.scorer.column: pa.array(scores.values, pa.float64())}
+        if scores.cut is not None:
+            columns[f"cut/{name}"] = pa.array(scores.cut, pa.bool_())
+        for metric, value in scores.metrics.items():
+            columns[f"metric/{name}/{metric}"] = pa.array([value] * len(responses), pa.float64())
+        for extra, values in scores.extra.items():
+            columns[f"extra/{name}/{extra}"] = pa.array(values, pa.string())
+        return responses.with_columns(columns)
+
+    def close(self) -> None:
+        self._scorer.close()
+
+
+StageSpec = ReferenceSpec | ScoringSpec
+
+
+def with_totals(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> Trajectories:
+    """Add `reward`, the weighted sum of its parts, and `accuracy` if a checker is judge or reward.
+
+    A response has no reward if no part applies to it, or if any part failed.
+    """
+    columns = {}
+    parts = [scorer for scorer in scorers if scorer.column != "judge"]
+    if all(part.column in responses for part in parts):
+        applies = np.array([responses.table[part.column].is_valid().to_numpy() for part in parts])
+        scores = np.where(applies, [responses.numbers(part.column) for part in parts], 0.0)
+        with np.errstate(invalid="ignore", over="ignore"):
+            total = (np.array([[part.settings.weight] for part in parts]) * scores).sum(axis=0)
+        columns["reward"] = pa.array(total, mask=~(applies.any(axis=0) & np.isfinite(total)))
+    if checkers := [scorer.column for scorer in scorers if scorer.settings.is_checker]:
+        columns["accuracy"] = responses.table["judge" if "judge" in checkers else checkers[0]]
+    return responses.with_columns(columns)

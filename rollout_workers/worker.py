@@ -1,0 +1,111 @@
+"""A rollout worker: the cached old policy, and the frozen models that score what it writes."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ..config.train import RolloutSettings
+from ..data.bundles import Bundle
+from ..data.order import Stream, generator
+from ..data.prompts import Purpose, Request, Shard
+from ..data.trajectories import SAMPLED, Trajectories
+from ..models.compute import Compute
+from ..models.loading import load_model
+from ..models.policy import Policy
+from ..models.sampler import CachedSampler, Sampler, check_sampling
+from ..models.source import ModelSource
+from ..models.text import Codec
+from ..models.weights import Weights
+from .stages import StageSpec
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    model: ModelSource
+    rollout: RolloutSettings
+    prompt_limit: int | None
+    seed: int
+    stages: Sequence[StageSpec]
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        own = [self.model.bundle] if self.model.bundle else []
+        return own + [bundle for stage in self.stages for bundle in stage.bundles]
+
+    def build(self, compute: Compute) -> "RolloutWorker":
+        return RolloutWorker(self, compute)
+
+
+class RolloutWorker:
+    def __init__(self, spec: WorkerSpec, compute: Compute) -> None:
+        self._spec = spec
+        self._codec = Codec(spec.model, spec.rollout.stop)
+        self._policy = Policy(load_model(spec.model, compute), compute)
+        check_sampling(self._policy, spec.model.name)
+        self._sampler: Sampler = CachedSampler(self._policy, spec.rollout.temperature, self._codec.ends)
+        self._stages = []
+        with ExitStack() as built:
+            for stage_spec in spec.stages:
+                self._stages.append((stage_spec, stage := stage_spec.build(compute)))
+                built.callback(stage.close)
+            self._built = built.pop_all()
+
+    def load(self, weights: Weights) -> None:
+        weights.copy_to(self._policy.model)
+
+    def run(self, shard: Shard) -> Trajectories:
+        responses = self._sample(shard)
+        for spec, stage in self._stages:
+            if spec.applies_to(shard.purpose):
+                responses = stage.annotate(shard, responses)
+        return responses
+
+    def close(self) -> None:
+        self._built.close()
+
+    def _sample(self, shard: Shard) -> Trajectories:
+        prompts = [
+            self._codec.prompt_ids(request.prompt, self._spec.prompt_limit) for request in shard.requests
+        ]
+        draws = np.stack([self._draws(shard, request) for request in shard.requests])
+        responses = self._sampler.sample([ids for ids, _ in prompts], draws, shard.purpose is Purpose.GREEDY)
+        rows = [
+            {
+                "iteration": shard.iteration,
+                "policy_version": shard.policy_version,
+                "row": request.row,
+                "sample": request.sample,
+                "prompt_index": request.prompt_index,
+                "prompt": _as_text(request),
+                "completion": self._codec.completion(prompt_ids, response.ids),
+                "finished": response.finished,
+                "prompt_cut": was_cut,
+                "prompt_ids": prompt_ids,
+                "completion_ids": response.ids,
+                "logprobs": response.logprobs,
+            }
+            for request, (prompt_ids, was_cut), response in zip(
+                shard.requests, prompts, responses, strict=True
+            )
+        ]
+        return Trajectories(pa.Table.from_pylist(rows, SAMPLED))
+
+    def _draws(self, shard: Shard, request: Request) -> np.ndarray:
+        """A response's randomness depends on its place in the run, never on which worker draws it.
+
+        Every evaluation uses the same numbers, so a change between two of them comes from the policy.
+        """
+        stream, iteration = (
+            (Stream.SAMPLE, shard.iteration) if shard.purpose is Purpose.TRAIN else (Stream.EVALUATE, 0)
+        )
+        random = generator(self._spec.seed, stream, iteration, request.row, request.sample)
+        return random.random(self._spec.rollout.max_new_tokens)
+
+
+def _as_text(request: Request) -> str:
+    prompt = request.prompt
+    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
