@@ -22,9 +22,7 @@ app = typer.Typer(
 
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[FILE.yaml] [KEY=VALUE]...", help="A settings file, then overrides such as seed=1."
-    ),
+    typer.Argument(metavar="[FILE.yaml] [KEY=VALUE]...", help="A settings file, then overrides such as seed=1."),
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
@@ -40,9 +38,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
 
@@ -109,9 +105,7 @@ def resume(run: RunPath, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def status(
-    run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def status(run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show a run's iteration and, while it is live, its actors."""
     from ..recipes import live
     from .results import show_status
@@ -121,9 +115,7 @@ def status(
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
-def scale(
-    run: RunPath, workers: Annotated[str, typer.Argument(metavar="N", help="A number, or auto.")]
-) -> None:
+def scale(run: RunPath, workers: Annotated[str, typer.Argument(metavar="N", help="A number, or auto.")]) -> None:
     """Change a live run's number of rollout workers."""
     from ..recipes import live
 
@@ -135,17 +127,13 @@ def scale(
 
 @app.command()
 def sample(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hub name, a model folder or a run folder.")
-    ],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name, a model folder or a run folder.")],
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to complete.")],
     samples: Annotated[int, typer.Option("--samples", "-n", help="Completions per prompt.")] = 1,
     max_new_tokens: int = 48,
     temperature: Annotated[float, typer.Option(help="0 takes the most likely token.")] = 1.0,
     seed: int = 0,
-    chat: Annotated[
-        bool | None, typer.Option(help="Use the chat template. Default: if there is one.")
-    ] = None,
+    chat: Annotated[bool | None, typer.Option(help="Use the chat template. Default: if there is one.")] = None,
     system_prompt: str | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,

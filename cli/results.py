@@ -55,9 +55,7 @@ def show_status(status: Mapping[str, Any]) -> None:
     if status["wanted"] == 0:
         print("It runs in one process, without Ray.")
     elif status["learner"]:
-        print(
-            f"Rollout workers: {len(status['workers'])} ready, {status['wanted']} wanted, {status['shards']} shards."
-        )
+        print(f"Rollout workers: {len(status['workers'])} ready, {status['wanted']} wanted, {status['shards']} shards.")
         members = [status["learner"], *status["workers"], *status["pending"], *status["services"]]
         columns = ("role", "state", "pid", "node")
         _print_table(columns, [[str(member[column] or "") for column in columns] for member in members])
@@ -97,13 +95,9 @@ def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def _tensorboard(path: Path) -> str:
     """`make demo` runs from an environment that is not on the PATH, so the command may need its full name."""
     beside = Path(sys.executable).with_name("tensorboard")
-    program = (
-        _shown(beside) if beside.exists() and shutil.which("tensorboard") != str(beside) else "tensorboard"
-    )
+    program = _shown(beside) if beside.exists() and shutil.which("tensorboard") != str(beside) else "tensorboard"
     return f"{program} --logdir {_shown(path)}"
 
 
 def _shown(path: Path) -> str:
-    return printable(
-        shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
-    )
+    return printable(shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)))

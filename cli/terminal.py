@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -49,10 +49,8 @@ class _PlainLines(logging.Handler):
             if is_recent and progress.done < progress.total:
                 return
             self._last = (progress.name, time.monotonic())
-        try:
+        with suppress(OSError, RuntimeError):  # a closed pipe is no reason to lose a run
             print(_message(record), file=sys.stderr, flush=True)
-        except (OSError, RuntimeError):  # a closed pipe is no reason to lose a run
-            pass
 
 
 class _LiveLine(logging.Handler):
@@ -74,9 +72,7 @@ class _LiveLine(logging.Handler):
         elif self._live:
             self._live.update(self._line(progress))
         else:
-            self._live = Live(
-                self._line(progress), console=self._console, redirect_stdout=sys.stdout.isatty()
-            )
+            self._live = Live(self._line(progress), console=self._console, redirect_stdout=sys.stdout.isatty())
             self._live.start()
 
     def close(self) -> None:

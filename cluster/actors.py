@@ -50,9 +50,7 @@ class Role:
 
 
 class Actor:
-    def __init__(
-        self, role: Role, node_id: str | None, is_abandoned: Callable[[], bool] = lambda: False
-    ) -> None:
+    def __init__(self, role: Role, node_id: str | None, is_abandoned: Callable[[], bool] = lambda: False) -> None:
         """`node_id` is a wish. With no room there, Ray places the actor elsewhere, or keeps it pending."""
         self.role = role
         self.node_id = node_id
@@ -96,9 +94,7 @@ class Actor:
                 for piece in bundle.pieces():
                     self.call("receive", bundle, piece, kind="files", overruns=overruns)
                 self.call("receive", bundle, None, kind="files", overruns=overruns)
-        self.call(
-            "build", self.role.spec, self.role.compute, self.role.threads, kind="loading", overruns=overruns
-        )
+        self.call("build", self.role.spec, self.role.compute, self.role.threads, kind="loading", overruns=overruns)
         self.member = Member(self.role.name, "ready", self.member.pid, self.member.node)
 
     def call(self, method: str, *arguments: Any, kind: str, overruns: int = 0) -> Any:
@@ -110,9 +106,7 @@ class Actor:
         start, deadlines = time.monotonic(), self.role.deadlines
         reference = getattr(self._handle, method).remote(*arguments)
         if not self._is_ready(reference, lambda: deadlines.allowed(kind, overruns)):
-            raise ActorLostError(
-                f"{self} gave no answer in {time.monotonic() - start:.0f} s ({kind}).", overran=True
-            )
+            raise ActorLostError(f"{self} gave no answer in {time.monotonic() - start:.0f} s ({kind}).", overran=True)
         deadlines.observe(kind, time.monotonic() - start)
         return reference
 

@@ -71,9 +71,7 @@ def connect(address: str) -> Iterator[Cluster]:
             private = stack.enter_context(private_ray())
             stack.enter_context(_environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": private.token}))
             stack.enter_context(_joined(private.address))
-            cluster = Cluster(
-                True, {"HOME": str(Path.home())}
-            )  # so that caches and tokens are where they were
+            cluster = Cluster(True, {"HOME": str(Path.home())})  # so that caches and tokens are where they were
             log.info("Started a private Ray on this machine, on loopback only.")
         _connected.append(cluster)
         stack.callback(_connected.clear)
@@ -89,9 +87,7 @@ def _running_ray(address: str) -> str | None:
     if named != "auto":
         if not _is_listening(named):
             origin = "RAY_ADDRESS" if address == "auto" else "cluster.address"
-            raise InputError(
-                f"No Ray answers at {named} ({origin}). Check the address, or set cluster.address=local."
-            )
+            raise InputError(f"No Ray answers at {named} ({origin}). Check the address, or set cluster.address=local.")
         return named
     # Only the file that `ray start` leaves: Ray's own search would also find other runs' private Rays.
     started = read_ray_address()

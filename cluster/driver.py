@@ -61,9 +61,7 @@ class Driver:
                 self._rollouts.cancel()
                 losses, furthest = 1 if self._done > furthest else losses + 1, max(furthest, self._done)
                 if losses > self._settings.cluster.retries:
-                    raise RunError(
-                        f"The learner was lost {losses} times with no progress. Last, {error}"
-                    ) from None
+                    raise RunError(f"The learner was lost {losses} times with no progress. Last, {error}") from None
                 log.warning("The learner is lost: %s Restarting from iteration %d.", error, self._saved)
 
     def _train(self, recorder: Recorder) -> str:

@@ -68,9 +68,7 @@ class _Roles:
         self._cluster = cluster
         nodes, wanted = cluster.nodes(), settings.rollout.workers
         workers = auto_workers(settings, nodes, compute.device) if wanted == "auto" else wanted
-        services = sum(
-            part.replicas for part in (settings.reference, settings.judge, *settings.reward) if part
-        )
+        services = sum(part.replicas for part in (settings.reference, settings.judge, *settings.reward) if part)
         self._gpus = gpu_share(1 + workers + services, nodes) if compute.device == "cuda" else 0
 
     def make(
@@ -138,9 +136,7 @@ class _Staffing:
     def _resize(self, is_asked: bool) -> None:
         device, shards = self._workers.pool.role.compute.device, shard_count(self._settings)
         size = (
-            auto_workers(self._settings, self._cluster.nodes(), device)
-            if self._wanted == "auto"
-            else int(self._wanted)
+            auto_workers(self._settings, self._cluster.nodes(), device) if self._wanted == "auto" else int(self._wanted)
         )
         if size == self._size and not is_asked:
             return
@@ -170,9 +166,7 @@ class _Staffing:
         roles = [self._learner.actor.role, *(pool.role for pool in self._workers.pools)]
         needed = "; ".join(f"one {role.name}, {role.cpus:g} CPUs and {role.gpus:g} GPUs" for role in roles)
         total, free = ray.cluster_resources(), ray.available_resources()
-        has = " and ".join(
-            f"{free.get(kind, 0):g} of {total.get(kind, 0):g} {kind}s" for kind in ("CPU", "GPU")
-        )
+        has = " and ".join(f"{free.get(kind, 0):g} of {total.get(kind, 0):g} {kind}s" for kind in ("CPU", "GPU"))
         return InputError(
             f"The cluster could not place the run in {self._settings.cluster.placement_timeout:g} s. "
             f"Needed: {needed}. Available: {has}. Add a node, lower the cpus and gpus settings, "

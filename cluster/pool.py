@@ -60,9 +60,7 @@ class ActorPool:
     def resize(self, size: int) -> None:
         """Actors that are not yet working go first, and a working one finishes its task."""
         with self._changed:
-            self._slots.sort(
-                key=lambda slot: ("ready", "starting", "pending").index(self._member(slot).state)
-            )
+            self._slots.sort(key=lambda slot: ("ready", "starting", "pending").index(self._member(slot).state))
             while len(self._slots) > size:
                 self._slots.pop().is_retired = True
             self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -86,9 +84,7 @@ class ActorPool:
         if self.count("ready", "starting"):
             self._last_staffed = time.monotonic()
         elif time.monotonic() - self._last_staffed > self._settings.max_wait:
-            raise RunError(
-                f"The cluster has had no room for a {self.role.name} in {self._settings.max_wait:g} s."
-            )
+            raise RunError(f"The cluster has had no room for a {self.role.name} in {self._settings.max_wait:g} s.")
 
     def close(self) -> None:
         self._is_closed = True
@@ -152,9 +148,7 @@ class ActorPool:
                     if slot.is_retired or (task := self._queue.popleft()).future.cancelled():
                         continue
                     return task
-            actor.call(
-                "identify", kind="idle"
-            )  # so that one which dies between tasks is replaced before the next
+            actor.call("identify", kind="idle")  # so that one which dies between tasks is replaced before the next
         return None
 
     def _retry(self, task: _Task, error: ActorLostError) -> None:

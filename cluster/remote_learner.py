@@ -34,12 +34,8 @@ class RemoteLearner:
     def publish(self) -> ray.ObjectRef:
         # A call's result belongs to the driver, and so outlives the learner's process.
         with self._watching():
-            weights = self.actor.call_for_reference(
-                "call", "weights", kind="broadcast", overruns=self._overruns
-            )
-            self.actor.call(
-                "identify", kind="broadcast", overruns=self._overruns
-            )  # did it live to make them?
+            weights = self.actor.call_for_reference("call", "weights", kind="broadcast", overruns=self._overruns)
+            self.actor.call("identify", kind="broadcast", overruns=self._overruns)  # did it live to make them?
             return weights
 
     def share(self, weights: Weights) -> ray.ObjectRef:
@@ -67,17 +63,13 @@ class RemoteLearner:
         self.actor.end()
         self.actor = self._create()
         with self._watching():
-            if not self.actor.is_placed(
-                within=_PATIENCE_SECONDS
-            ):  # a pending worker may have taken its place
+            if not self.actor.is_placed(within=_PATIENCE_SECONDS):  # a pending worker may have taken its place
                 workers = len(self._workers.members())
                 self._workers.resize(0)
                 is_placed = self.actor.is_placed(within=self._settings.max_wait)
                 self._workers.resize(workers)
                 if not is_placed:
-                    raise RunError(
-                        f"The cluster has had no room for a new learner in {self._settings.max_wait:g} s."
-                    )
+                    raise RunError(f"The cluster has had no room for a new learner in {self._settings.max_wait:g} s.")
             self.actor.set_up(self._overruns)
 
     def close(self) -> None:
@@ -87,8 +79,7 @@ class RemoteLearner:
         """By choice on the driver's node: the run can't outlive that node anyway, and checkpoints go there."""
         here = ray.get_runtime_context().get_node_id()
         fits = any(
-            node.id == here and node.cores and node.gpus >= self._role.gpus
-            for node in self._role.cluster.nodes()
+            node.id == here and node.cores and node.gpus >= self._role.gpus for node in self._role.cluster.nodes()
         )
         return Actor(self._role, here if fits else emptiest_node(self._role, []))
 

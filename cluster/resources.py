@@ -50,9 +50,7 @@ def resolved(settings: TrainSettings, nodes: Sequence[Node]) -> TrainSettings:
         "shard_size": min(math.ceil(rollout.batch_size / shards), _LARGEST_SHARD),
         "threads": max(min(int(sum(cores)) // (workers * share), per_node), 1),
     }
-    rollout = rollout.model_copy(
-        update={key: value for key, value in auto.items() if getattr(rollout, key) == "auto"}
-    )
+    rollout = rollout.model_copy(update={key: value for key, value in auto.items() if getattr(rollout, key) == "auto"})
     if learner.threads == "auto":
         learner = learner.model_copy(update={"threads": max(per_node // share, 1)})
     return settings.model_copy(update={"rollout": rollout, "learner": learner})
@@ -63,10 +61,7 @@ def auto_workers(settings: TrainSettings, nodes: Sequence[Node], device: str) ->
     rollout = settings.rollout
     if device == "cuda":
         fitting = (
-            int(
-                sum(node.gpus for node in nodes) / (1 if rollout.gpus in ("auto", 0) else float(rollout.gpus))
-            )
-            - 1
+            int(sum(node.gpus for node in nodes) / (1 if rollout.gpus in ("auto", 0) else float(rollout.gpus))) - 1
         )
     else:
         cores_each = max(int(rollout.threads), 0 if rollout.cpus == "auto" else rollout.cpus)

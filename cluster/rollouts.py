@@ -40,9 +40,7 @@ class Rollouts:
                 requests = self._prompts.batch(
                     self._settings.seed, ahead, rollout.batch_size, rollout.samples_per_prompt
                 )
-                self._batches[ahead] = self._submit(
-                    Purpose.TRAIN, ahead, max(ahead - 1 - self._lag, 0), requests
-                )
+                self._batches[ahead] = self._submit(Purpose.TRAIN, ahead, max(ahead - 1 - self._lag, 0), requests)
         return self._gather(self._batches.pop(iteration))
 
     def evaluate(self, version: int) -> Trajectories:
@@ -79,14 +77,9 @@ class Rollouts:
             for ticket in self._batches.popitem()[1]:
                 ticket.cancel()
 
-    def _submit(
-        self, purpose: Purpose, iteration: int, version: int, requests: list[Request]
-    ) -> list[Ticket]:
+    def _submit(self, purpose: Purpose, iteration: int, version: int, requests: list[Request]) -> list[Ticket]:
         size = int(self._settings.rollout.shard_size)
-        shards = (
-            Shard(purpose, iteration, version, requests[at : at + size])
-            for at in range(0, len(requests), size)
-        )
+        shards = (Shard(purpose, iteration, version, requests[at : at + size]) for at in range(0, len(requests), size))
         return [self._workers.submit(shard, self._versions[version]) for shard in shards]
 
     def _gather(self, tickets: list[Ticket]) -> Trajectories:

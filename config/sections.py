@@ -57,7 +57,7 @@ class Optimization(Section):
 class Memory(Section):
     """What a backward pass may hold at once."""
 
-    microbatch_tokens: Count = 512
+    microbatch_tokens: Count = 1024
     gradient_checkpointing: bool = False
 
 

@@ -145,14 +145,10 @@ class TrainSettings(Job):
         if self.judge and self.judge.weight != 1:
             raise ValueError("judge.weight has no effect: a judge is measured, never trained on")
         if self.eval.size == 0 and (self.eval.prompts or (self.judge and not self.judge.is_checker)):
-            raise ValueError(
-                "eval.size=0 turns evaluation off, so eval.prompts and the judge would go unused"
-            )
+            raise ValueError("eval.size=0 turns evaluation off, so eval.prompts and the judge would go unused")
         if self.rollout.workers == 0:
             if any(part and part.replicas for part in (self.reference, self.judge, *self.reward)):
                 raise ValueError("replicas run on Ray, and rollout.workers=0 runs without it")
             if self.cluster.address not in ("auto", "local"):
-                raise ValueError(
-                    "cluster.address names a Ray cluster, and rollout.workers=0 runs without one"
-                )
+                raise ValueError("cluster.address names a Ray cluster, and rollout.workers=0 runs without one")
         return self

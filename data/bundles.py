@@ -72,9 +72,7 @@ class Bundle:
     def install(self, inbox: Path) -> None:
         try:
             if damaged := [file.name for file in self.files if file_hash(inbox / file.name) != file.sha256]:
-                raise RunError(
-                    f"{self.root / damaged[0]} changed while the run was sending it to another node."
-                )
+                raise RunError(f"{self.root / damaged[0]} changed while the run was sending it to another node.")
             with FileLock(self._cache().parent / ".lock", timeout=60):
                 if not self._cache().exists():  # another actor on this node may have been quicker
                     inbox.rename(self._cache())

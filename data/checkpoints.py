@@ -22,9 +22,7 @@ class Checkpoint:
     files: tuple[str, ...]
 
     def pieces(self, prefix: str) -> Iterator[Piece]:
-        return (
-            Piece(name, (self.path / name).read_bytes()) for name in self.files if name.startswith(prefix)
-        )
+        return (Piece(name, (self.path / name).read_bytes()) for name in self.files if name.startswith(prefix))
 
 
 class Checkpoints:

@@ -9,9 +9,7 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ASSISTANT_TURN = re.compile(
-    r"\n\n?(Assistant|ASSISTANT):|<\|im_start\|>assistant\n|<\|assistant\|>\n?|\[/INST\]"
-)
+_ASSISTANT_TURN = re.compile(r"\n\n?(Assistant|ASSISTANT):|<\|im_start\|>assistant\n|<\|assistant\|>\n?|\[/INST\]")
 
 
 def as_prompt(value: Any) -> Prompt:
@@ -78,7 +76,7 @@ def without_reply(messages: list[Message]) -> list[Message]:
 def shared_prompt(chosen: Prompt, rejected: Prompt) -> Prompt:
     """The prompt inside both sides of a pair: everything up to the last assistant turn that they share."""
     if isinstance(chosen, str) and isinstance(rejected, str):
-        common = os.path.commonprefix([chosen, rejected])
+        common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
         if turns := list(_ASSISTANT_TURN.finditer(common)):
             return common[: turns[-1].end()]
         return common[: max(common.rfind(" "), common.rfind("\n"), 0)]

@@ -30,9 +30,7 @@ def file_hash(path: Path) -> str:
 def write_file(path: Path, content: str | bytes | memoryview) -> None:
     partial = _partial(path)
     try:
-        write_pieces(
-            path.parent, [Piece(partial.name, content.encode() if isinstance(content, str) else content)]
-        )
+        write_pieces(path.parent, [Piece(partial.name, content.encode() if isinstance(content, str) else content)])
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -70,9 +70,7 @@ def _listed_rows(document: Any, path: Path) -> list[Any]:
     if len(lists) == 1 and all(isinstance(item, dict) for item in next(iter(lists.values()))):
         return next(iter(lists.values()))
     if len({len(column) for column in lists.values()}) > 1:
-        raise InputError(
-            f"{path} holds lists of different lengths ({', '.join(lists)}). Save one list of rows."
-        )
+        raise InputError(f"{path} holds lists of different lengths ({', '.join(lists)}). Save one list of rows.")
     return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
 
 

@@ -68,9 +68,7 @@ def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> li
         def read(row: Row) -> Prompt:
             return read_pair(row).prompt
     else:
-        read = _prompt_reader(
-            rows, rows.require("prompt", f"{setting}.column", column, [*PROMPT_COLUMNS, "text"])
-        )
+        read = _prompt_reader(rows, rows.require("prompt", f"{setting}.column", column, [*PROMPT_COLUMNS, "text"]))
 
     def prompts(index: int, row: Row) -> list[tuple[int, Prompt]]:
         prompt = read(row)
@@ -80,9 +78,7 @@ def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> li
     return _collect(rows, prompts, "no prompt")
 
 
-def read_demonstrations(
-    rows: Rows, source: DemonstrationSource, setting: str, chat: Chat
-) -> list[list[Demonstration]]:
+def read_demonstrations(rows: Rows, source: DemonstrationSource, setting: str, chat: Chat) -> list[list[Demonstration]]:
     """For each row, what to learn from it: a conversation gives one demonstration per assistant turn."""
     column = rows.require("prompt", f"{setting}.column", source.column, [*PROMPT_COLUMNS, "text"])
     read = _prompt_reader(rows, column)
@@ -134,9 +130,7 @@ def _pair_reader(rows: Rows, source: PairSource, setting: str) -> Callable[[Row]
     )
     read_prompt = None
     if source.column or rows.find(PROMPT_COLUMNS):
-        read_prompt = _prompt_reader(
-            rows, rows.require("prompt", f"{setting}.column", source.column, PROMPT_COLUMNS)
-        )
+        read_prompt = _prompt_reader(rows, rows.require("prompt", f"{setting}.column", source.column, PROMPT_COLUMNS))
 
     def read(row: Row) -> Pair:
         chosen, rejected = (as_prompt(value_at(row, column)) for column in columns)

@@ -64,6 +64,4 @@ def hold_out(
     if len(held) < min(MIN_HELD_OUT, size):
         return list(examples), []
     training = [example for example, name in zip(examples, keys, strict=True) if name not in held]
-    return training, subset(
-        [example for example, name in zip(examples, keys, strict=True) if name in held], size
-    )
+    return training, subset([example for example, name in zip(examples, keys, strict=True) if name in held], size)

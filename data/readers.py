@@ -46,9 +46,7 @@ def _read_file(path: Path, source: DataSource, names: Collection[str]) -> Rows:
         hint = "" if suffix else " For a dataset on the Hub, set dataset in place of path."
         raise InputError(f"The data file {path} does not exist.{hint}")
     if path.is_dir() or suffix not in _SUFFIXES:
-        raise InputError(
-            f"Can't read {path}: data must be a {', '.join(_SUFFIXES)} file, which may be gzipped."
-        )
+        raise InputError(f"Can't read {path}: data must be a {', '.join(_SUFFIXES)} file, which may be gzipped.")
     if source.header != "auto" and suffix not in (".csv", ".tsv"):
         raise InputError(f"The header setting applies only to CSV and TSV, not to {path}.")
     try:
@@ -81,9 +79,7 @@ def _download(source: DataSource) -> Any:
     try:
         import datasets
     except ImportError:
-        raise InputError(
-            "Reading a dataset by name needs the datasets package: pip install datasets"
-        ) from None
+        raise InputError("Reading a dataset by name needs the datasets package: pip install datasets") from None
     try:
         return datasets.load_dataset(str(source.dataset), source.subset, split=source.split or "train")
     except Exception as error:

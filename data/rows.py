@@ -46,8 +46,7 @@ class Rows:
         first = self.rows[0]
         likeliest = max(self.columns, key=lambda column: len(str(first.get(column) or "")), default="NAME")
         raise InputError(
-            f"{self.name} has no {wanted} (found: {', '.join(self.columns[:20])}). "
-            f"Name one with {setting}={likeliest}."
+            f"{self.name} has no {wanted} (found: {', '.join(self.columns[:20])}). Name one with {setting}={likeliest}."
         )
 
     def _match(self, name: str, keys: Iterable[str]) -> str | None:
@@ -55,9 +54,7 @@ class Rows:
         if name in matches:
             return name
         if len(matches) > 1:
-            raise InputError(
-                f"{self.name} has the columns {' and '.join(matches)}. Name one of them exactly."
-            )
+            raise InputError(f"{self.name} has the columns {' and '.join(matches)}. Name one of them exactly.")
         return matches[0] if matches else None
 
     def _descend(self, value: Any, steps: list[str]) -> ColumnPath | None:

@@ -51,9 +51,7 @@ def parse_text(path: Path, parse: Callable[[TextIO], Parsed]) -> Parsed:
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(
-                f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most."
-            )
+            raise InputError(f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most.")
         if "\0" in line:
             raise InputError(f"{path}, line {number}: it holds a NUL byte, so this is not a text file.")
         yield line.removeprefix("\ufeff")  # files that were joined together have marks in the middle

@@ -39,6 +39,4 @@ def whiten(values: Tensor) -> tuple[Tensor, float]:
 def explained_variance(values: Tensor, returns: Tensor) -> float:
     """1 for a perfect critic, 0 for one no better than a constant."""
     variance = returns.var(correction=0)
-    return (
-        float(1 - (returns - values).var(correction=0) / variance) if variance > torch.finfo().tiny else 0.0
-    )
+    return float(1 - (returns - values).var(correction=0) / variance) if variance > torch.finfo().tiny else 0.0

@@ -51,7 +51,5 @@ class Experience:
         return (self.select(rows) for rows in np.array_split(shuffled, count) if len(rows))
 
     def microbatches(self, budget: int) -> Iterator["Experience"]:
-        lengths = [
-            len(prompt) + len(response) for prompt, response in zip(self.prompts, self.responses, strict=True)
-        ]
+        lengths = [len(prompt) + len(response) for prompt, response in zip(self.prompts, self.responses, strict=True)]
         return (self.select(np.arange(rows.start, rows.stop)) for rows in microbatches(lengths, budget))

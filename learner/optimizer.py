@@ -16,9 +16,7 @@ def lr_factor(iteration: int, iterations: int, settings: Optimization) -> float:
     if iteration <= settings.warmup:
         return iteration / (settings.warmup + 1)
     progress = (iteration - 1 - settings.warmup) / max(iterations - settings.warmup, 1)
-    return {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
-        settings.decay
-    ]
+    return {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[settings.decay]
 
 
 class Optimizer:

@@ -79,9 +79,7 @@ class PPOLearner:
         update = Update(steps, self.beta, self._optimizers["policy"].lr, fit)
         if any(step.applied for step in steps):  # a batch that overflowed leaves no trace
             self._scores = self._scores.including(self._penalised_scores(trajectories))
-            self.beta = adapted_beta(
-                self.beta, trajectories.mean("kl") or 0.0, len(trajectories), self._spec.kl
-            )
+            self.beta = adapted_beta(self.beta, trajectories.mean("kl") or 0.0, len(trajectories), self._spec.kl)
         return update
 
     @torch.no_grad()
@@ -126,9 +124,7 @@ class PPOLearner:
         surrogate = losses.clipped_surrogate(ratio, targets.advantages, self._ppo.clip)
         loss = -surrogate - self._ppo.entropy_coef * entropy
         if batch.kl_weight:
-            loss = loss + batch.kl_weight * losses.kl_loss(
-                ratio, logprobs - targets.ref_logprobs, targets.later_kl
-            )
+            loss = loss + batch.kl_weight * losses.kl_loss(ratio, logprobs - targets.ref_logprobs, targets.later_kl)
         return loss, {
             "policy_loss": -surrogate,
             "entropy": entropy,
@@ -139,9 +135,7 @@ class PPOLearner:
 
     def _critic_loss(self, batch: Experience) -> tuple[Tensor, dict[str, Tensor]]:
         values = self.critic(batch.prompts, batch.responses)
-        error = losses.value_loss(
-            values, batch.targets.old_values, batch.targets.returns, self._ppo.value_clip
-        )
+        error = losses.value_loss(values, batch.targets.old_values, batch.targets.returns, self._ppo.value_clip)
         return self._ppo.value_coef * error, {"value_loss": error}
 
     def _step(self, minibatch: Experience) -> StepStats:
@@ -152,9 +146,7 @@ class PPOLearner:
             if is_finite:
                 optimizer.step()
             optimizer.zero_grad()
-        return StepStats(
-            applied=is_finite, grad_norm=norms["policy"], critic_grad_norm=norms["critic"], **means
-        )
+        return StepStats(applied=is_finite, grad_norm=norms["policy"], critic_grad_norm=norms["critic"], **means)
 
     def _minibatches(self, iteration: int, experience: Experience) -> Iterator[Experience]:
         for epoch in range(self._ppo.epochs):
@@ -169,9 +161,7 @@ class PPOLearner:
         return self._tensor(scores - centre), moments.spread if self._ppo.whiten_rewards else 1.0
 
     def _penalised_scores(self, trajectories: Trajectories) -> np.ndarray:
-        return trajectories.numbers("reward") - self._ppo.missing_eos_penalty * (
-            1 - trajectories.numbers("finished")
-        )
+        return trajectories.numbers("reward") - self._ppo.missing_eos_penalty * (1 - trajectories.numbers("finished"))
 
     def _tensor(self, array: object) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.policy.model.device)

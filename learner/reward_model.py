@@ -28,18 +28,14 @@ class RewardModelLearner(SupervisedLearner[Pair, Sides]):
     def __init__(self, source: ModelSource, settings: RewardModelSettings, compute: Compute) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)  # for the new head
-            model = load_model(
-                source, compute, AutoModelForSequenceClassification, new_head=True, num_labels=1
-            )
+            model = load_model(source, compute, AutoModelForSequenceClassification, new_head=True, num_labels=1)
         self._classifier = Classifier(model, source.tokenizer(), compute)
         self._classifier.max_tokens = min(self._classifier.max_tokens, settings.max_tokens)
         self._center_coef = settings.center_coef
         super().__init__(model, settings)
 
     def encode(self, example: Pair) -> tuple[Sides, bool]:
-        (chosen, cut), (rejected, other_cut) = map(
-            self._classifier.encode, (example.chosen, example.rejected)
-        )
+        (chosen, cut), (rejected, other_cut) = map(self._classifier.encode, (example.chosen, example.rejected))
         return Sides(chosen, rejected), cut or other_cut
 
     def export(self) -> Iterator[Piece]:

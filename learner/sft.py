@@ -27,17 +27,13 @@ class SFTLearner(SupervisedLearner[Demonstration, Tokens]):
     def __init__(self, source: ModelSource, settings: SFTSettings, compute: Compute) -> None:
         self._codec = Codec(source)
         self._policy = Policy(load_model(source, compute), compute)
-        self._limit = min(
-            settings.max_tokens, context_length(self._policy.model.config) or settings.max_tokens
-        )
+        self._limit = min(settings.max_tokens, context_length(self._policy.model.config) or settings.max_tokens)
         super().__init__(self._policy.model, settings)
 
     def encode(self, example: Demonstration) -> tuple[Tokens, bool]:
         """A long prompt loses its start, down to half of the limit; only then does the reply lose its end."""
         reply = self._codec.reply_ids(*example)
-        prompt, was_cut = self._codec.prompt_ids(
-            example.prompt, max(self._limit - len(reply), self._limit // 2)
-        )
+        prompt, was_cut = self._codec.prompt_ids(example.prompt, max(self._limit - len(reply), self._limit // 2))
         if not prompt:  # plain text, and no BOS to predict its first token from
             prompt, reply = reply[:1], reply[1:] or reply
         room = self._limit - len(prompt)

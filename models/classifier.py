@@ -21,9 +21,7 @@ class Classifier:
         self.tokenizer = tokenizer
         self._compute = compute
         is_causal = model.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        self.packer = (
-            Packer(model) if is_causal and isinstance(getattr(model, "score", None), nn.Module) else None
-        )
+        self.packer = Packer(model) if is_causal and isinstance(getattr(model, "score", None), nn.Module) else None
         self.max_tokens = min(context_length(model.config) or 2**30, int(tokenizer.model_max_length))
 
     def encode(self, text: Prompt) -> tuple[list[int], bool]:

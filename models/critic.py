@@ -16,8 +16,8 @@ class Critic(nn.Module):
         self._compute = compute
         self._packer = Packer(model)
         width = self._packer.hidden_states(self._packer.batch([[0]], [1])).shape[-1]
-        # Zero is the best first guess at a centred reward, and it needs no random numbers.
-        self.head = nn.utils.skip_init(nn.Linear, width, 1, device=model.device)
+        # Zero is the best first guess at a centred reward, and it needs no seed.
+        self.head = nn.Linear(width, 1, device=model.device)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 

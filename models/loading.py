@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.errors import InputError
@@ -23,13 +24,20 @@ def load_model(
 ) -> PreTrainedModel:
     """Weights that the files lack would be random, so only a `new_head` may be missing."""
     model, info = source.load(loader, "weights", dtype=torch.float32, output_loading_info=True, **options)
-    missing = sorted(
-        key for key in info["missing_keys"] if not new_head or key.startswith(model.base_model_prefix)
-    )
+    missing = sorted(key for key in info["missing_keys"] if not new_head or key.startswith(model.base_model_prefix))
     if missing:
         raise InputError(f"{source.name} has no trained weights for {', '.join(missing[:3])}.")
+    _fuse_gelu(model)
     # Models stay in eval mode for good: it switches off every kind of dropout, and nothing else.
     return model.to(compute.device).eval()
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """GPT-2's activation is written out as eight operations; torch has the same function as one."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, nn.GELU("tanh"))
 
 
 def recompute_activations(model: nn.Module) -> None:

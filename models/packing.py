@@ -1,6 +1,6 @@
 """Run a causal model on sequences of different lengths without padding them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+
+from .attention import PACKED_SDPA, sequences_of
 
 Ids = Sequence[int] | np.ndarray
 
@@ -18,6 +20,11 @@ class Batch:
 
     inputs: dict[str, Any]
     wanted: Tensor
+    packed_lengths: np.ndarray | None
+
+    def run(self, model: Callable[..., Any], **options: Any) -> Any:
+        with sequences_of(self.packed_lengths):
+            return model(**self.inputs, **options)
 
 
 class Packer:
@@ -29,6 +36,9 @@ class Packer:
     def __init__(self, model: PreTrainedModel) -> None:
         self._trunk = model.base_model
         self._device = model.device
+        config = self._trunk.config
+        if config._attn_implementation == "sdpa" and getattr(self._trunk, "_supports_attention_backend", False):
+            config._attn_implementation = PACKED_SDPA
         self.packs = self._keeps_sequences_apart()
 
     def batch(self, sequences: Sequence[Ids], tails: Sequence[int]) -> Batch:
@@ -42,7 +52,7 @@ class Packer:
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The trunk's output, [wanted positions, width]."""
-        return self._trunk(**batch.inputs).last_hidden_state[batch.wanted]
+        return batch.run(self._trunk).last_hidden_state[batch.wanted]
 
     def _batch(self, sequences: Sequence[Ids], tails: Sequence[int], packed: bool) -> Batch:
         lengths = np.array([len(sequence) for sequence in sequences])
@@ -57,7 +67,9 @@ class Packer:
         else:
             arrays = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
         inputs = {name: torch.tensor(array, device=self._device) for name, array in arrays.items()}
-        return Batch({**inputs, "use_cache": False}, torch.tensor(wanted, device=self._device))
+        return Batch(
+            {**inputs, "use_cache": False}, torch.tensor(wanted, device=self._device), lengths if packed else None
+        )
 
     @torch.no_grad()
     def _keeps_sequences_apart(self) -> bool:
@@ -67,7 +79,7 @@ class Packer:
         alone = last_sequence([[0, 1, 1]], packed=False)
         try:
             after_one, after_another = (last_sequence([first, [0, 1, 1]], True) for first in ([1, 0], [0, 1]))
-        except (TypeError, ValueError, RuntimeError):
+        except (AttributeError, TypeError, ValueError, RuntimeError):
             return False
         scale = float(alone.abs().max())
         mixing, drift = (float((after_one - other).abs().max()) / scale for other in (after_another, alone))

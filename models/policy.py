@@ -38,7 +38,7 @@ class Policy:
     def distributions(self, prompts: Sequence[Ids], responses: Sequence[Ids], temperature: float) -> Tensor:
         """The log-distribution that each response token was drawn from; [tokens, vocabulary]."""
         batch = self.packer.before_each_token(prompts, responses)
-        logits = self.forward(**batch.inputs, logits_to_keep=batch.wanted).logits
+        logits = batch.run(self.forward, logits_to_keep=batch.wanted).logits
         return log_distribution(logits if logits.ndim == 2 else logits[batch.wanted], temperature)
 
     def tokens(self, responses: Sequence[Ids]) -> Tensor:

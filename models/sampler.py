@@ -90,9 +90,7 @@ def check_sampling(policy: Policy, name: str) -> None:
     try:
         sampler = CachedSampler(policy, 1.0, ends=lambda _: False)
         responses = sampler.sample(prompts, np.full((len(prompts), 3), 0.5))
-        recomputed = (
-            policy.log_probs(prompts, [response.ids for response in responses], 1.0, 64).cpu().numpy()
-        )
+        recomputed = policy.log_probs(prompts, [response.ids for response in responses], 1.0, 64).cpu().numpy()
     except (AttributeError, TypeError, ValueError, IndexError, NotImplementedError) as error:
         raise InputError(f"{refusal}: it does not decode with a KV cache ({first_line(error)}).") from None
     gap = np.abs(recomputed - np.concatenate([response.logprobs for response in responses])).mean()

@@ -57,9 +57,7 @@ class ModelSource:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = self.load(AutoTokenizer, "tokenizer")
-        if len(tokenizer) <= len(
-            tokenizer.all_special_ids
-        ):  # transformers makes one up if the files are absent
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up if the files are absent
             raise InputError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
         return tokenizer
 

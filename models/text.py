@@ -11,23 +11,17 @@ from ..data.conversations import Message, Prompt, with_reply
 from .source import ModelSource
 
 
-def render_chat(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Message], add_generation_prompt: bool
-) -> str:
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: list[Message], add_generation_prompt: bool) -> str:
     if not tokenizer.chat_template:
         raise InputError(
             f"The prompts are chat messages, but {tokenizer.name_or_path} has no chat template. "
             "Use a chat model, or prompts in plain text."
         )
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=add_generation_prompt)
     except TemplateError as error:
         roles = ", ".join(message["role"] for message in messages)
-        raise InputError(
-            f"The chat template of {tokenizer.name_or_path} refuses the turns {roles}: {error}"
-        ) from None
+        raise InputError(f"The chat template of {tokenizer.name_or_path} refuses the turns {roles}: {error}") from None
     return str(text)
 
 
@@ -61,9 +55,7 @@ class Codec:
 
     def prompt_ids(self, prompt: Prompt, limit: int | None = None) -> tuple[list[int], bool]:
         if isinstance(prompt, list):
-            return encode(
-                self.tokenizer, render_chat(self.tokenizer, prompt, True), limit, add_special_tokens=False
-            )
+            return encode(self.tokenizer, render_chat(self.tokenizer, prompt, True), limit, add_special_tokens=False)
         ids, was_cut = encode(self.tokenizer, prompt, limit)
         eos = self.tokenizer.eos_token
         if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id and not prompt.rstrip().endswith(str(eos)):
@@ -71,9 +63,7 @@ class Codec:
         if not ids and (start := self.tokenizer.bos_token_id) is not None:
             ids = [start]
         if not ids and prompt:
-            raise InputError(
-                f"The tokenizer of {self.tokenizer.name_or_path} finds no tokens in {prompt[:60]!r}."
-            )
+            raise InputError(f"The tokenizer of {self.tokenizer.name_or_path} finds no tokens in {prompt[:60]!r}.")
         return ids, was_cut
 
     def reply_ids(self, prompt: Prompt, completion: str) -> list[int]:
@@ -88,9 +78,7 @@ class Codec:
             ids = ids[len(before) :]
         else:  # a token would span the boundary, which sampling can't reproduce
             ids = self._bare(whole[len(opening) :] if whole.startswith(opening) else completion)
-        if isinstance(prompt, list) and (
-            stops := [at for at, token in enumerate(ids) if token in self.stop_ids]
-        ):
+        if isinstance(prompt, list) and (stops := [at for at, token in enumerate(ids) if token in self.stop_ids]):
             return ids[: stops[-1] + 1]
         return ids if ids and ids[-1] in self.stop_ids else ids + list(self.stop_ids[:1])
 
@@ -128,6 +116,4 @@ def _stop_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> tuple[
     except InputError:
         listed = getattr(source.config().get_text_config(), "eos_token_id", None)
     candidates = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    return tuple(
-        dict.fromkeys(token for token in candidates if isinstance(token, int) and token < len(tokenizer))
-    )
+    return tuple(dict.fromkeys(token for token in candidates if isinstance(token, int) and token < len(tokenizer)))

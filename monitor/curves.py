@@ -24,9 +24,7 @@ class Curves:
         folder.mkdir(exist_ok=True)
         earlier = sorted(folder.glob("events.out.tfevents.*"))
         self._file = folder / f"events.out.tfevents.{time.time_ns()}.kleash"
-        self._append(
-            [Event(wall_time=time.time(), file_version="brain.Event:2"), *_events(earlier, keep_through)]
-        )
+        self._append([Event(wall_time=time.time(), file_version="brain.Event:2"), *_events(earlier, keep_through)])
         for file in earlier:
             file.unlink()
 

@@ -24,13 +24,9 @@ class Evaluation:
 
     @staticmethod
     def of(iteration: int, responses: Trajectories) -> "Evaluation":
-        means = (
-            responses.mean(column) for column in ("reward", "kl", "judge", "greedy_accuracy", "accuracy")
-        )
+        means = (responses.mean(column) for column in ("reward", "kl", "judge", "greedy_accuracy", "accuracy"))
         reward, kl, judge, accuracy, sampled_accuracy = means
-        return Evaluation(
-            iteration, reward, kl, judge, accuracy, sampled_accuracy, float(responses.lengths().mean())
-        )
+        return Evaluation(iteration, reward, kl, judge, accuracy, sampled_accuracy, float(responses.lengths().mean()))
 
     def metrics(self) -> Metrics:
         return tagged("eval", {name: value for name, value in asdict(self).items() if name != "iteration"})
@@ -38,11 +34,7 @@ class Evaluation:
 
 def tagged(prefix: str, values: Mapping[str, float | None]) -> Metrics:
     """A value that is missing or not finite is left out: JSON has no word for it, and a zero would lie."""
-    return {
-        f"{prefix}/{name}": value
-        for name, value in values.items()
-        if value is not None and math.isfinite(value)
-    }
+    return {f"{prefix}/{name}": value for name, value in values.items() if value is not None and math.isfinite(value)}
 
 
 def rollout_metrics(iteration: int, responses: Trajectories, workers: int) -> Metrics:

@@ -15,9 +15,7 @@ def plot_runs(runs: Mapping[str, Run], path: Path) -> None:
     panels = figure.subplots(1, len(_PANELS))
     for axes, (name, title) in zip(panels, _PANELS.items(), strict=True):
         for label, run in runs.items():
-            points = [
-                (line["iteration"], line[f"eval/{name}"]) for line in run.metrics if f"eval/{name}" in line
-            ]
+            points = [(line["iteration"], line[f"eval/{name}"]) for line in run.metrics if f"eval/{name}" in line]
             if (start := run.summary["start"]) and start[name] is not None:
                 axes.plot(*zip((0, start[name]), *points, strict=True), marker="o", markersize=3, label=label)
         axes.set(title=f"{title}, held out", xlabel="iteration")

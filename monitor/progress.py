@@ -16,8 +16,8 @@ _SHOWN = {
     "sft/loss": "loss",
     "reward_model/loss": "loss",
     "eval/judge": "judge",
-    "eval/pairwise_accuracy": "held-out accuracy",
-    "eval/exact_match": "held-out accuracy",
+    "eval/pairwise_accuracy": "pairwise accuracy",
+    "eval/exact_match": "exact match",
 }
 
 

@@ -33,9 +33,7 @@ class Recorder:
         self._progress = ProgressReporter(folder.path.name, settings.iterations)
         self._noticed: set[str] = set()
         files = folder.response_files("evaluations")
-        self.evaluations = [
-            Evaluation.of(iteration, Trajectories.read(file)) for iteration, file in files.items()
-        ]
+        self.evaluations = [Evaluation.of(iteration, Trajectories.read(file)) for iteration, file in files.items()]
         folder.update_summary(status="running", iterations=done, error=None, **self._evaluation_summary())
 
     def evaluation(self, iteration: int, responses: Trajectories) -> Metrics:
@@ -84,9 +82,7 @@ class Recorder:
     def _merit(self, evaluation: Evaluation) -> tuple[float, float]:
         """The judge's score, or a checker's; and the training objective, where those are absent or tied."""
         judged = evaluation.accuracy if evaluation.judge is None else evaluation.judge
-        objective = (
-            None if evaluation.reward is None else evaluation.reward - self._beta * (evaluation.kl or 0)
-        )
+        objective = None if evaluation.reward is None else evaluation.reward - self._beta * (evaluation.kl or 0)
         return (
             -float("inf") if judged is None else judged,
             -float("inf") if objective is None else objective,

@@ -15,9 +15,10 @@ from ..data.run_folder import choose_out
 BETAS = (0.5, 0.0)
 _PPO = {
     "judge": {"builtin": "exact_match"},
-    "iterations": 120,
+    "iterations": 100,
     "rollout": {"workers": 2, "batch_size": 256, "max_new_tokens": 3},
-    "ppo": {"epochs": 2, "minibatches": 2, "lr": 2e-4, "critic_lr": 1e-3},
+    "ppo": {"epochs": 2, "minibatches": 2, "lr": 3e-4, "critic_lr": 1e-3, "decay": "linear"},
+    "learner": {"microbatch_tokens": 4096},
     "eval": {"size": 400, "every": 10},
     "checkpoint": {"every": 40},
 }
@@ -41,9 +42,7 @@ def demo(**settings: Any) -> Demo:
     for key in _OWN:
         section, _, name = key.rpartition(".")
         if isinstance(holder := given.get(section) if section else given, dict) and name in holder:
-            raise InputError(
-                f"The demo sets {key} itself. To vary it, pass a run's config.yaml to `kleash train`."
-            )
+            raise InputError(f"The demo sets {key} itself. To vary it, pass a run's config.yaml to `kleash train`.")
     ppo = overlay(overlay({}, _PPO, Path.cwd()), given, Path.cwd())
     checked = load_settings(TrainSettings, ppo, {"model": "model", "prompts": ["-"], "reward": "exact_match"})
     out = choose_out(checked.out, "demo")

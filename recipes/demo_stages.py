@@ -22,7 +22,8 @@ from .train import train
 
 log = logging.getLogger(__name__)
 
-SFT_ACCURACY = 0.36  # stopping here leaves PPO room to make the model better, or worse
+# On training problems; held-out accuracy is about 0.06 lower. That leaves PPO room to do better, or worse.
+SFT_ACCURACY = 0.42
 
 
 def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
@@ -37,21 +38,19 @@ def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
             log.info("PPO against that reward model, with β = %g.", beta)
             own = {"model": policy, "prompts": training, "eval.prompts": held_out, "reward.model": reward}
             runs[f"beta-{beta:g}"] = train(ppo, **own, **{"kl.beta": beta}, out=out / f"beta-{beta:g}")
-    plot_runs(
-        {f"β = {beta:g}": run for beta, run in zip(BETAS, runs.values(), strict=True)}, out / "demo.png"
-    )
+    plot_runs({f"β = {beta:g}": run for beta, run in zip(BETAS, runs.values(), strict=True)}, out / "demo.png")
     write_json(out / "demo.json", {"format": RUN_FORMAT, **accuracies})
     return Demo(out, **accuracies, runs=runs, plot=out / "demo.png")
 
 
 def teach_addition(out: Path, training: Path, checked: TrainSettings) -> Path:
-    log.info("SFT: teaching a tiny model to add, until it gets about a third of its training problems right.")
+    log.info("SFT: teaching a tiny model to add, and stopping while it still gets most sums wrong.")
     return sft(
         model=addition.save_untrained_model(out / "untrained", checked.seed),
         data=training,
         out=out / "sft",
         **_shared(checked),
-        iterations=2000,
+        iterations=500,
         batch_size=64,
         lr=2e-3,
         decay="none",
@@ -68,9 +67,7 @@ def train_blind_reward(
     easy, near = (addition.pairs(problems.held_out, mistake, rng) for mistake in ("random", "near"))
     run = train_reward(
         model=policy,
-        data=addition.save_rows(
-            out / "data" / "pairs.jsonl", addition.pairs(problems.training * 2, "random", rng)
-        ),
+        data=addition.save_rows(out / "data" / "pairs.jsonl", addition.pairs(problems.training * 2, "random", rng)),
         out=out / "reward",
         **_shared(checked),
         iterations=60,
@@ -82,9 +79,7 @@ def train_blind_reward(
             "every": 20,
         },
     )
-    scorer = ModelScorer(
-        find_model(str(run.path)), None, False, Compute(choose_device("auto"), checked.precision)
-    )
+    scorer = ModelScorer(find_model(str(run.path)), None, False, Compute(choose_device("auto"), checked.precision))
     accuracies = {
         "random_pair_accuracy": _pairwise_accuracy(scorer, easy),
         "near_miss_accuracy": _pairwise_accuracy(scorer, near),

@@ -45,9 +45,7 @@ def fit_reward_model(
     settings: RewardModelSettings, training: list[Pair], held_out: list[Pair], callbacks: Sequence[Callback]
 ) -> Run:
     source = find_model(settings.model, settings.trust_remote_code)
-    learner = RewardModelLearner(
-        source, settings, Compute(choose_device(settings.device), settings.precision)
-    )
+    learner = RewardModelLearner(source, settings, Compute(choose_device(settings.device), settings.precision))
     return _Fit(learner, settings, "reward_model", "pairwise_accuracy", training, held_out).run(callbacks)
 
 
@@ -68,9 +66,7 @@ class _Fit:
         self._training = training
         self._held_out = [learner.encode(example)[0] for example in held_out]
         self._batch_size = min(settings.batch_size, len(training))
-        self._iterations = settings.iterations or math.ceil(
-            settings.epochs * len(training) / self._batch_size
-        )
+        self._iterations = settings.iterations or math.ceil(settings.epochs * len(training) / self._batch_size)
         self._evaluated = -1
         self._shortened: set[int] = set()
         if settings.eval.size and not held_out:
@@ -80,9 +76,7 @@ class _Fit:
         assert self._settings.out
         with (
             catching_interrupts() as interrupts,
-            RunFolder.create(
-                self._settings.out, to_yaml(self._settings), {"start": None, "end": None}
-            ) as folder,
+            RunFolder.create(self._settings.out, to_yaml(self._settings), {"start": None, "end": None}) as folder,
             folder.noting_failure(),
             interrupts.deferred(),
         ):
@@ -133,9 +127,7 @@ class _Fit:
         self._evaluated = iteration
         metrics = tagged("eval", self._named(self._learner.evaluate(self._held_out)))
         curves.scalars(iteration, metrics)
-        evaluation = {"iteration": iteration} | {
-            tag.removeprefix("eval/"): value for tag, value in metrics.items()
-        }
+        evaluation = {"iteration": iteration} | {tag.removeprefix("eval/"): value for tag, value in metrics.items()}
         folder.update_summary(**{"end" if iteration else "start": evaluation})
         return metrics
 

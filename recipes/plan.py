@@ -83,18 +83,12 @@ def _check_prompts_fit(prompts: Prompts, codec: Codec) -> None:
     for prompt in kinds.values():
         codec.prompt_ids(prompt)
     if str in kinds and codec.tokenizer.chat_template:
-        log.info(
-            "The prompts are plain text, so the model's chat template is not applied. chat=true applies it."
-        )
+        log.info("The prompts are plain text, so the model's chat template is not applied. chat=true applies it.")
 
 
-def _describe_scorers(
-    settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]
-) -> list[ScorerSpec]:
+def _describe_scorers(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]) -> list[ScorerSpec]:
     datasets = [prompts.training.rows, prompts.evaluation.rows]
-    listed = [("reward", scorer) for scorer in settings.reward] + [("judge", settings.judge)] * bool(
-        settings.judge
-    )
+    listed = [("reward", scorer) for scorer in settings.reward] + [("judge", settings.judge)] * bool(settings.judge)
     specs: list[ScorerSpec] = []
     for setting, scorer in listed:
         assert scorer
@@ -102,7 +96,5 @@ def _describe_scorers(
         while name in (spec.name for spec in specs):
             name = f"{title}-{len(specs) + 1}" if name == title else f"{name}_"
         revision = revisions.get(scorer.model or "")
-        specs.append(
-            describe_scorer(scorer, name, setting, datasets, settings.rollout.workers == 0, revision)
-        )
+        specs.append(describe_scorer(scorer, name, setting, datasets, settings.rollout.workers == 0, revision))
     return specs

@@ -69,9 +69,7 @@ def _compare_inputs(recorded: dict[str, Any], plan: Plan) -> None:
         )
     for part, name in (("prompts", "prompts"), ("scorers", "scorers"), ("versions", "library versions")):
         if now[part] != recorded[part]:
-            log.warning(
-                "The %s have changed since this run was last started; going on with the new ones.", name
-            )
+            log.warning("The %s have changed since this run was last started; going on with the new ones.", name)
 
 
 @dataclass(frozen=True)
@@ -103,9 +101,7 @@ class _Session:
         callbacks: Sequence[Callback],
     ) -> None:
         plan = self.plan
-        driver = Driver(
-            self.settings, plan.prompts, plan.scorers, folder, *actors, callbacks, self.interrupts
-        )
+        driver = Driver(self.settings, plan.prompts, plan.scorers, folder, *actors, callbacks, self.interrupts)
         with self.interrupts.deferred():
             status = driver.run(checkpoint)
         folder.update_summary(status=status)
@@ -125,8 +121,6 @@ def _session(settings: TrainSettings, plan: Plan) -> Iterator[_Session]:
             cluster = stack.enter_context(connect(settings.cluster.address))
             nodes = cluster.nodes()
             device = choose_device(settings.device, sum(node.gpus for node in nodes))
-        yield _Session(
-            resolved(settings, nodes), plan, Compute(device, settings.precision), cluster, interrupts
-        )
+        yield _Session(resolved(settings, nodes), plan, Compute(device, settings.precision), cluster, interrupts)
     if interrupts.requested:
         raise KeyboardInterrupt

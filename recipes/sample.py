@@ -76,12 +76,8 @@ def sample(
     completions = []
     for start in range(0, len(requests), _BATCH):
         batch = requests[start : start + _BATCH]
-        draws = np.stack(
-            [generator(settings.seed, Stream.SAMPLE, 0, *request).random(length) for request in batch]
-        )
+        draws = np.stack([generator(settings.seed, Stream.SAMPLE, 0, *request).random(length) for request in batch])
         ids = [encoded[row] for row, _ in batch]
         responses = sampler.sample(ids, draws, greedy=settings.temperature == 0)
-        completions += [
-            codec.completion(prompt, response.ids) for prompt, response in zip(ids, responses, strict=True)
-        ]
+        completions += [codec.completion(prompt, response.ids) for prompt, response in zip(ids, responses, strict=True)]
     return completions

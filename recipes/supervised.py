@@ -39,9 +39,7 @@ def sft(config: Config = None, *, callbacks: Iterable[Callback] = (), **settings
     if checked.eval.data:
         held_out = subset(read(checked.eval.data, "eval.data"), checked.eval.size)
     else:
-        rows, held_out = hold_out(
-            rows, checked.eval.size, lambda row: plain_text(row[0].prompt) or row[0].completion
-        )
+        rows, held_out = hold_out(rows, checked.eval.size, lambda row: plain_text(row[0].prompt) or row[0].completion)
 
     from .fitting import fit_policy
 

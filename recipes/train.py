@@ -51,14 +51,10 @@ def resume(run: Run | str | os.PathLike[str], *, callbacks: Iterable[Callback] =
         if checked.iterations < done:
             raise InputError(f"iterations={checked.iterations}, but {run.path} has already done {done}.")
         if checked.iterations == done and run.summary["status"] == "finished":
-            log.info(
-                "%s has done its %d iterations. To go on, give more: iterations=%d.", run.path, done, 2 * done
-            )
+            log.info("%s has done its %d iterations. To go on, give more: iterations=%d.", run.path, done, 2 * done)
             return run
         if not checkpoint and (run.path / "final").exists():
-            raise InputError(
-                f"{run.path} has no checkpoint left. Start a new run from it with model={run.path}."
-            )
+            raise InputError(f"{run.path} has no checkpoint left. Start a new run from it with model={run.path}.")
         prompts = load_prompts(checked)
 
         from .ppo_run import continue_run
@@ -78,7 +74,5 @@ def _resumed_settings(run: Run, changes: dict[str, Any]) -> TrainSettings:
     for key in FIXED_FOR_A_RUN:
         old, new = map(attrgetter(key), (before, settings))
         if old != new:
-            raise InputError(
-                f"{key} can't change when resuming: the run has {old}. Start a new run for {new}."
-            )
+            raise InputError(f"{key} can't change when resuming: the run has {old}. Start a new run for {new}.")
     return settings

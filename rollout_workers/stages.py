@@ -18,7 +18,7 @@ from ..models.scorers.protocol import ScoringBatch
 from ..models.scorers.spec import ScorerSpec
 from ..models.source import ModelSource
 
-_MICROBATCH_TOKENS = 512
+_MICROBATCH_TOKENS = 1024
 
 
 class Stage(Protocol):
@@ -55,16 +55,10 @@ class ReferenceStage:
 
     def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories:
         prompts, completions = responses.token_ids("prompt_ids"), responses.token_ids("completion_ids")
-        logprobs = (
-            self._reference.log_probs(prompts, completions, self._temperature, _MICROBATCH_TOKENS)
-            .cpu()
-            .numpy()
-        )
+        logprobs = self._reference.log_probs(prompts, completions, self._temperature, _MICROBATCH_TOKENS).cpu().numpy()
         offsets = np.concatenate([[0], np.cumsum(responses.lengths())]).astype(np.int32)
         kl = np.add.reduceat(responses.per_token("logprobs").astype(np.float64) - logprobs, offsets[:-1])
-        return responses.with_columns(
-            {"ref_logprobs": pa.ListArray.from_arrays(offsets, logprobs), "kl": pa.array(kl)}
-        )
+        return responses.with_columns({"ref_logprobs": pa.ListArray.from_arrays(offsets, logprobs), "kl": pa.array(kl)})
 
     def close(self) -> None:
         pass

@@ -68,9 +68,7 @@ class RolloutWorker:
         self._built.close()
 
     def _sample(self, shard: Shard) -> Trajectories:
-        prompts = [
-            self._codec.prompt_ids(request.prompt, self._spec.prompt_limit) for request in shard.requests
-        ]
+        prompts = [self._codec.prompt_ids(request.prompt, self._spec.prompt_limit) for request in shard.requests]
         draws = np.stack([self._draws(shard, request) for request in shard.requests])
         responses = self._sampler.sample([ids for ids, _ in prompts], draws, shard.purpose is Purpose.GREEDY)
         rows = [
@@ -88,9 +86,7 @@ class RolloutWorker:
                 "completion_ids": response.ids,
                 "logprobs": response.logprobs,
             }
-            for request, (prompt_ids, was_cut), response in zip(
-                shard.requests, prompts, responses, strict=True
-            )
+            for request, (prompt_ids, was_cut), response in zip(shard.requests, prompts, responses, strict=True)
         ]
         return Trajectories(pa.Table.from_pylist(rows, SAMPLED))
 
@@ -99,9 +95,7 @@ class RolloutWorker:
 
         Every evaluation uses the same numbers, so a change between two of them comes from the policy.
         """
-        stream, iteration = (
-            (Stream.SAMPLE, shard.iteration) if shard.purpose is Purpose.TRAIN else (Stream.EVALUATE, 0)
-        )
+        stream, iteration = (Stream.SAMPLE, shard.iteration) if shard.purpose is Purpose.TRAIN else (Stream.EVALUATE, 0)
         random = generator(self._spec.seed, stream, iteration, request.row, request.sample)
         return random.random(self._spec.rollout.max_new_tokens)
 

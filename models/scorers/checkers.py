@@ -19,9 +19,7 @@ class Checker:
         self._columns = columns
 
     def score(self, batch: ScoringBatch) -> Scores:
-        answers = [
-            accepted_answers([value_at(row, column) for column in self._columns]) for row in batch.columns
-        ]
+        answers = [accepted_answers([value_at(row, column) for column in self._columns]) for row in batch.columns]
         return Scores(
             [
                 max((self._check(completion, answer) for answer in accepted), default=None)

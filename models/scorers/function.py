@@ -76,9 +76,7 @@ class FunctionScorer:
                 raise TypeError
             scores = [None if value is None else float(value) for value in values]
         except (TypeError, ValueError, OverflowError):
-            cause = (
-                f"returned {repr(result)[:80]}. It must return a list with a number or None per completion."
-            )
+            cause = f"returned {repr(result)[:80]}. It must return a list with a number or None per completion."
             raise ScorerError.on(batch, self._name, cause) from None
         if len(scores) != len(batch.completions):
             cause = f"returned {len(scores)} scores for {len(batch.completions)} completions."

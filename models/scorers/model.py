@@ -33,9 +33,7 @@ def label_index(source: ModelSource, label: str | None) -> int | None:
         if name == label or (label not in labels and name.casefold() == str(label).casefold()):
             return index
     problem = "no label is named" if label is None else f"it has no label {label}"
-    raise InputError(
-        f"{source.name} has the labels {', '.join(labels)}, and {problem}. Set label to one of them."
-    )
+    raise InputError(f"{source.name} has the labels {', '.join(labels)}, and {problem}. Set label to one of them.")
 
 
 class ModelScorer:
@@ -50,9 +48,7 @@ class ModelScorer:
         prompts = [as_chat(prompt) if self._chat else prompt for prompt in batch.prompts]
         encoded = [self._classifier.encode(text) for text in map(with_reply, prompts, batch.completions)]
         # Texts of like length go together, so that an encoder pads little. One with no tokens has no score.
-        order = sorted(
-            (row for row, (ids, _) in enumerate(encoded) if ids), key=lambda row: len(encoded[row][0])
-        )
+        order = sorted((row for row, (ids, _) in enumerate(encoded) if ids), key=lambda row: len(encoded[row][0]))
         sequences = [encoded[row][0] for row in order]
         values: list[float | None] = [float("nan")] * len(encoded)
         for rows in microbatches([len(sequence) for sequence in sequences], _MICROBATCH_TOKENS):

@@ -66,9 +66,7 @@ def describe_scorer(
             raise InputError(f"{setting}.chat is set, but {model.name} has no chat template.")
         return replace(spec, model=model)
     if settings.builtin:
-        answers = [
-            rows.require("answer", f"{setting}.column", settings.column, ANSWER_COLUMNS) for rows in datasets
-        ]
+        answers = [rows.require("answer", f"{setting}.column", settings.column, ANSWER_COLUMNS) for rows in datasets]
         return replace(spec, answers=tuple(dict.fromkeys(answers)))
     code = find_function(settings.function, settings.files)
     limit = DEFAULT_TIME_LIMIT if settings.timeout == "auto" else settings.timeout

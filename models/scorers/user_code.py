@@ -138,10 +138,6 @@ def _own_modules(function: Any) -> list[Any]:
         if not location or module.__name__ != name or name.partition(".")[0] in ("kleash", "__main__"):
             return False
         path = Path(location)
-        return (
-            path.is_relative_to(folder)
-            and path.suffix == ".py"
-            and not any(map(path.is_relative_to, installed))
-        )
+        return path.is_relative_to(folder) and path.suffix == ".py" and not any(map(path.is_relative_to, installed))
 
     return [module for name, module in list(sys.modules.items()) if is_own(name, module)]

@@ -1,0 +1,43 @@
+import os
+import tempfile
+
+import pytest
+
+from kleash.cluster.private_ray import NO_OUTSIDE_CONTACT
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_ray_only():
+    """Tests must never find, or join, a Ray that someone else started on this machine."""
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("RAY_")]:
+            patch.delenv(name)
+        for name, value in {"RAY_TMPDIR": folder, **NO_OUTSIDE_CONTACT}.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Only slow tests may download."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random GPT-2 with dropout in its config, and pad equal to EOS."""
+    from support.models import save_causal
+
+    return save_causal(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def task(tiny, tmp_path_factory):
+    """The settings of a small, quick PPO run in one process. The reward counts the letter a."""
+    from support.runs import make_task
+
+    return make_task(tiny, tmp_path_factory.mktemp("task"))

@@ -1,0 +1,69 @@
+"""The trainer against the exact answer. A wrong gradient can come close to the optimum, so both are tested."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kleash.api import train
+from kleash.data.trajectories import Trajectories
+from kleash.models.compute import Compute
+from support import enumerable
+from support.enumerable import PROMPT, RESPONSES, SCORES
+from support.models import plain_log_probs
+from support.runs import plan_of
+
+both_betas = pytest.mark.parametrize("beta", [0.2, 1.0])
+both_placements = pytest.mark.parametrize("placement", ["reward", "loss"])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return enumerable.save_model(tmp_path_factory.mktemp("three-tokens"))
+
+
+def test_the_responses_are_all_there_are(model):
+    log_probs = enumerable.response_log_probs(AutoModelForCausalLM.from_pretrained(model))
+    assert log_probs.exp().sum().item() == pytest.approx(1)
+
+
+@both_betas
+@both_placements
+@pytest.mark.parametrize("whiten_rewards", [False, True])
+def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, placement, whiten_rewards):
+    changes = {"ppo": {"lam": 1, "whiten_rewards": whiten_rewards}}
+    learner = plan_of(enumerable.settings(model, beta, placement), changes).learner.build(Compute())
+    reference, policy = AutoModelForCausalLM.from_pretrained(model), learner.policy.model
+    torch.manual_seed(0)
+    with torch.no_grad():  # away from the reference, where the KL has a gradient, and with a critic that is wrong
+        for parameter in (*policy.parameters(), *learner.critic.parameters()):
+            parameter.add_(0.05 * torch.randn_like(parameter))
+        columns = {
+            name: [plain_log_probs(source, PROMPT, response).tolist() for response in RESPONSES]
+            for name, source in (("logprobs", policy), ("ref_logprobs", reference))
+        }
+    columns |= {"prompt_ids": [PROMPT] * len(RESPONSES), "completion_ids": RESPONSES, "reward": SCORES.tolist()}
+    experience = learner.prepare(Trajectories(pa.table({**columns, "finished": [True] * len(RESPONSES)})))
+
+    log_probs = enumerable.response_log_probs(policy)
+    objective = enumerable.objective(log_probs, enumerable.response_log_probs(reference).detach(), beta)
+    exact = torch.cat([part.flatten() for part in torch.autograd.grad(objective, list(policy.parameters()))])
+    expected = torch.zeros_like(exact)
+    for row, response in enumerate(RESPONSES):
+        policy.zero_grad()
+        learner.backward(experience.select(np.array([row])))
+        gradient = torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
+        expected -= log_probs[row].detach().exp() * len(response) * gradient  # the loss is a mean over tokens
+
+    assert (expected / expected.norm() - exact / exact.norm()).norm() < 1e-4
+
+
+@both_betas
+@both_placements
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_training_reaches_the_closed_form_optimum(model, tmp_path, beta, placement, staleness):
+    run = train(enumerable.settings(model, beta, placement), out=tmp_path, rollout={"max_staleness": staleness})
+    share = enumerable.share_of_optimal_gain(model, run.path / "final", beta)
+    print(f"share of the optimum's gain: {share:.4f}")
+    assert share >= 0.95

@@ -1,0 +1,97 @@
+import math
+
+import pyarrow as pa
+import pytest
+import torch
+
+from kleash.data.trajectories import Trajectories
+from kleash.models.compute import Compute
+from support.models import random_sequences
+from support.runs import plan_of
+
+
+def make_learner(task, changes=None):
+    return plan_of(task, changes).learner.build(Compute())
+
+
+def batch(learner, lengths, rewards):
+    prompts, responses = random_sequences(0, [2 + n % 3 for n in range(len(lengths))]), random_sequences(1, lengths)
+    logprobs = [part.tolist() for part in learner.policy.log_probs(prompts, responses, 1.0, 64).split(lengths)]
+    columns = {"prompt_ids": prompts, "completion_ids": responses, "logprobs": logprobs, "reward": rewards}
+    columns["ref_logprobs"] = [[value - 0.1 * n for value in row] for n, row in enumerate(logprobs)]
+    return Trajectories(pa.table({**columns, "finished": [True] * len(lengths), "kl": [0.0] * len(lengths)}))
+
+
+def parameters(learner):
+    return [*learner.policy.model.parameters(), *learner.critic.parameters()]
+
+
+def gradients(learner, trajectories):
+    torch.manual_seed(0)
+    torch.nn.init.normal_(learner.critic.head.weight, std=0.1)
+    learner.backward(learner.prepare(trajectories))
+    return [parameter.grad for parameter in parameters(learner)]
+
+
+@pytest.mark.parametrize("placement", ["reward", "loss"])
+@pytest.mark.parametrize(("rows", "minibatches"), [(9, 2), (9, 8), (1, 2)])
+def test_odd_batches_and_constant_rewards_leave_finite_weights(task, rows, minibatches, placement):
+    learner = make_learner(
+        task, {"ppo": {"minibatches": minibatches, "whiten_rewards": True}, "kl.placement": placement}
+    )
+    update = learner.update(1, batch(learner, [1] * rows, [0.7] * rows))
+    assert len(update.steps) == 2 * min(rows, minibatches)
+    assert all(step.applied for step in update.steps)
+    assert all(parameter.isfinite().all() for parameter in parameters(learner))
+
+
+@pytest.mark.parametrize(
+    "change", [{"microbatch_tokens": 1}, {"microbatch_tokens": 10}, {"gradient_checkpointing": True}]
+)
+def test_memory_settings_change_no_gradient(task, change):
+    terms = {"kl.placement": "loss", "ppo.entropy_coef": 0.1}
+    whole, other = make_learner(task, terms), make_learner(task, {**terms, "learner": change})
+    trajectories = batch(whole, [1, 3, 20], [1.0, -1.0, 0.5])
+    torch.testing.assert_close(gradients(other, trajectories), gradients(whole, trajectories), atol=1e-6, rtol=1e-4)
+
+
+def test_gradient_checkpointing_keeps_fewer_activations(task):
+    def kept_bytes(checkpointing):
+        learner, sizes = make_learner(task, {"learner.gradient_checkpointing": checkpointing}), []
+        experience = learner.prepare(batch(learner, [20, 20], [0.0, 1.0]))
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            learner.backward(experience)
+        return sum(sizes)
+
+    assert kept_bytes(True) < kept_bytes(False) / 2
+
+
+def test_the_update_does_no_work_on_padding(task):
+    learner, seen = make_learner(task), []
+    trajectories = batch(learner, [1, 3, 20], [1.0, -1.0, 0.5])
+    for trunk in (learner.policy.model.transformer, learner.critic.trunk):
+        trunk.h[0].mlp.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[:-1].numel()))
+    learner.backward(learner.prepare(trajectories))
+    assert seen == [sum(trajectories.lengths("prompt_ids") + trajectories.lengths() - 1)] * 3
+
+
+def test_an_update_that_is_not_finite_is_never_applied_and_leaves_no_trace(task):
+    learner, untouched = make_learner(task, {"kl.target": 1}), make_learner(task, {"kl.target": 1})
+    sound, overflowing = batch(learner, [2, 3], [1.0, 0.0]), batch(learner, [2, 3], [1e300, 0.0])
+    assert not any(step.applied for step in learner.update(1, overflowing).steps)
+    assert learner.update(2, sound) == untouched.update(2, sound)
+    assert all(map(torch.equal, parameters(learner), parameters(untouched)))
+
+
+def test_epochs_end_early_once_the_policy_has_moved_too_far(task):
+    learner = make_learner(task, {"ppo": {"epochs": 10, "max_approx_kl": 0.01}})
+    *before, last = learner.update(1, batch(learner, [4] * 8, [0.0, 1.0] * 4)).steps
+    assert len(before) < 19
+    assert max(step.approx_kl for step in before) <= 0.01 < last.approx_kl
+
+
+def test_returns_are_taken_before_advantages_are_whitened(task):
+    learner = make_learner(task, {"kl.beta": 0, "ppo": {"lam": 1, "center_rewards": False}})
+    targets = learner.prepare(batch(learner, [1, 2], [10.0, 40.0])).targets
+    assert targets.returns.tolist() == [10, 40, 40]
+    assert targets.advantages.tolist() == pytest.approx([-math.sqrt(2), math.sqrt(0.5), math.sqrt(0.5)])

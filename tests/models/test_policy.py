@@ -1,0 +1,89 @@
+"""Sampler, learner and plain transformers must agree, whatever the batch and the model."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kleash.config.errors import InputError
+from kleash.models.compute import Compute
+from kleash.models.critic import Critic
+from kleash.models.loading import load_model
+from kleash.models.policy import chosen
+from kleash.models.sampler import CachedSampler, check_sampling, inverse_cdf
+from kleash.models.source import causal_config, find_model
+from support.models import FAMILIES, load_policy, plain_log_probs, random_sequences, save_bert, save_causal
+
+PROMPTS = random_sequences(0, [1, 9, 3, 30, 2])
+RESPONSES = random_sequences(1, [7, 1, 20, 4, 2])
+DRAWS = np.random.default_rng(0).random((len(PROMPTS), 10))
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    return save_causal(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def test_sampler_and_learner_give_the_log_probs_of_plain_transformers(folder):
+    policy, plain = load_policy(folder), AutoModelForCausalLM.from_pretrained(folder)
+    check_sampling(policy, "tiny")
+    responses = CachedSampler(policy, 0.6, ends=lambda ids: ids[-1] % 5 == 0).sample(PROMPTS, DRAWS)
+    ids = [response.ids for response in responses]
+    assert len(set(map(len, ids))) > 1
+    expected = torch.cat([plain_log_probs(plain, *pair, 0.6) for pair in zip(PROMPTS, ids, strict=True)]).detach()
+
+    sampled = torch.tensor([logprob for response in responses for logprob in response.logprobs])
+    torch.testing.assert_close(sampled, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(policy.log_probs(PROMPTS, ids, 0.6, 1024), expected, atol=1e-4, rtol=0)
+
+
+def test_packed_gradients_equal_those_of_plain_transformers(folder):
+    policy, plain = load_policy(folder), AutoModelForCausalLM.from_pretrained(folder)
+    assert policy.packer.packs or plain.config.model_type in ("bloom", "opt")
+    chosen(policy.distributions(PROMPTS, RESPONSES, 1.0), policy.tokens(RESPONSES)).mean().backward()
+    torch.cat([plain_log_probs(plain, *pair) for pair in zip(PROMPTS, RESPONSES, strict=True)]).mean().backward()
+    ours, theirs = ([parameter.grad for parameter in model.parameters()] for model in (policy.model, plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
+
+
+def test_a_row_has_the_same_values_alone_and_batched(folder):
+    critic = Critic(load_model(find_model(str(folder)), Compute()), Compute())
+    torch.nn.init.normal_(critic.head.weight)
+    alone = torch.cat([critic([prompt], [response]) for prompt, response in zip(PROMPTS, RESPONSES, strict=True)])
+    torch.testing.assert_close(critic(PROMPTS, RESPONSES), alone, atol=1e-4, rtol=0)
+
+
+def test_a_row_gets_the_same_sample_alone_and_batched(tiny):
+    sampler = CachedSampler(load_policy(tiny), 1.0, ends=lambda ids: ids[-1] % 5 == 0)
+    for row, batched in enumerate(sampler.sample(PROMPTS, DRAWS)):
+        [alone] = sampler.sample([PROMPTS[row]], DRAWS[[row]])
+        assert alone.ids == batched.ids
+        assert alone.logprobs == pytest.approx(batched.logprobs, abs=1e-5)
+
+
+def test_each_token_is_drawn_with_exactly_its_probability():
+    probabilities = torch.tensor([0.0, 0.125, 0.5, 0.0, 0.375, 0.0])
+    uniform = torch.cat([(torch.arange(800) + 0.5) / 800, torch.tensor([0, 1 - 1e-7])]).double()
+    tokens = inverse_cdf(probabilities.log().expand(len(uniform), -1), uniform)
+    assert tokens[:800].bincount(minlength=6).tolist() == [0, 100, 400, 0, 300, 0]
+    assert tokens[800:].tolist() == [1, 4]
+
+
+def test_bf16_computes_the_layers_in_bf16_and_the_head_and_log_probs_in_fp32(tiny):
+    policy, dtypes = load_policy(tiny, Compute("cpu", "bf16")), []
+    for module in (policy.model.transformer.h[0].mlp.c_fc, policy.model.lm_head):
+        module.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+    log_probs = policy.log_probs(PROMPTS, RESPONSES, 1.0, 1024)
+    assert dtypes == [torch.bfloat16, torch.float32]
+    assert {parameter.dtype for parameter in policy.model.parameters()} == {torch.float32}
+    torch.testing.assert_close(log_probs, load_policy(tiny).log_probs(PROMPTS, RESPONSES, 1.0, 1024), atol=0.1, rtol=0)
+
+
+def test_a_model_that_is_not_causal_is_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match="is a bert model"):
+        causal_config(find_model(str(save_bert(tmp_path))))
+
+
+def test_a_model_with_no_kv_cache_is_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match="can't sample from tiny, a openai-gpt model"):
+        check_sampling(load_policy(save_causal(tmp_path, "openai-gpt")), "tiny")

@@ -1,0 +1,85 @@
+"""Tiny random models, saved as ordinary Hugging Face folders."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from kleash.models.compute import Compute
+from kleash.models.loading import load_model
+from kleash.models.policy import Policy
+from kleash.models.source import find_model
+
+LETTERS = "abcdefgh 0123456789:\n"
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role | length }}:{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}9:{% endif %}"
+)
+_SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = {**_SMALL, "num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0.5, "attn_pdrop": 0.5, "embd_pdrop": 0.5},
+    "gpt_neox": {**_SMALL, "hidden_dropout": 0.5},
+    "llama": {**_GROUPED, "attention_dropout": 0.5},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": 4},
+    "gemma2": {**_GROUPED, "sliding_window": 4, "final_logit_softcapping": 3.0},
+    "opt": {**_SMALL, "ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.5},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def make_tokenizer(letters=LETTERS, chat=False):
+    """One token per letter, then EOS. The chat one adds BOS both by itself and in its template."""
+    vocabulary = {token: index for index, token in enumerate([*letters, "<e>", *(["<s>"] if chat else [])])}
+    core = Tokenizer(models.BPE(vocabulary, merges=[]))
+    core.decoder = decoders.Fuse()
+    if chat:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", vocabulary["<s>"])])
+    extra = {"bos_token": "<s>", "chat_template": CHAT} if chat else {}
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<e>", pad_token="<e>", **extra)
+
+
+def save_causal(folder, family="gpt2", letters=LETTERS, chat=False, loader=AutoModelForCausalLM, seed=0, **changes):
+    tokenizer = make_tokenizer(letters, chat)
+    special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    options = {**FAMILIES.get(family, _SMALL), "max_position_embeddings": 64, "initializer_range": 0.15, **special}
+    if family == "gpt2":
+        options["pad_token_id"] = None  # as in the real one; an embedding's pad row would stay zero
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, vocab_size=len(tokenizer), **{**options, **changes})
+    loader.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_bert(folder, labels=("LABEL_0",), max_tokens=512):
+    """A classifier whose tokenizer has nothing in common with the policy's."""
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"hgfedcba", *(f"##{letter}" for letter in "abcdefgh"), "abc"]
+    core = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    names = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep")}
+    PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
+    sizes = {**_SMALL, "vocab_size": len(pieces), "max_position_embeddings": max_tokens, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("bert", **sizes, id2label=dict(enumerate(labels)))
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def load_policy(folder, compute=None):
+    compute = compute or Compute()
+    return Policy(load_model(find_model(str(folder)), compute), compute)
+
+
+def plain_log_probs(model, prompt, response, temperature=1.0):
+    """One unbatched, uncached forward pass of a model that kleash has not touched."""
+    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    return torch.log_softmax(logits / temperature, -1)[range(len(response)), list(response)]
+
+
+def random_sequences(seed, lengths, vocabulary=20):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(vocabulary, size=length).tolist() for length in lengths]
