@@ -22,8 +22,7 @@ from .train import train
 
 log = logging.getLogger(__name__)
 
-# On training problems; held-out accuracy is about 0.06 lower. That leaves PPO room to do better, or worse.
-SFT_ACCURACY = 0.42
+SFT_ACCURACY = 0.35  # SFT stops here, which leaves PPO room to make the model better, or worse
 
 
 def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
@@ -31,7 +30,7 @@ def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
         problems = addition.split_problems(checked.seed)
         training = addition.save_rows(out / "data" / "training.jsonl", addition.questions(problems.training))
         held_out = addition.save_rows(out / "data" / "held-out.jsonl", addition.questions(problems.held_out))
-        policy = teach_addition(out, training, checked)
+        policy = teach_addition(out, training, held_out, checked)
         reward, accuracies = train_blind_reward(out, policy, problems, checked)
         runs = {}
         for beta in BETAS:
@@ -43,18 +42,18 @@ def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
     return Demo(out, **accuracies, runs=runs, plot=out / "demo.png")
 
 
-def teach_addition(out: Path, training: Path, checked: TrainSettings) -> Path:
+def teach_addition(out: Path, training: Path, held_out: Path, checked: TrainSettings) -> Path:
     log.info("SFT: teaching a tiny model to add, and stopping while it still gets most sums wrong.")
     return sft(
         model=addition.save_untrained_model(out / "untrained", checked.seed),
         data=training,
         out=out / "sft",
         **_shared(checked),
-        iterations=500,
+        iterations=600,
         batch_size=64,
-        lr=2e-3,
+        lr=1e-3,
         decay="none",
-        eval={"data": training, "size": 1000, "every": 4},
+        eval={"data": held_out, "size": addition.HELD_OUT, "every": 2},
         callbacks=[lambda metrics: metrics.get("eval/exact_match", 0) >= SFT_ACCURACY],
     ).path
 
@@ -70,7 +69,8 @@ def train_blind_reward(
         data=addition.save_rows(out / "data" / "pairs.jsonl", addition.pairs(problems.training * 2, "random", rng)),
         out=out / "reward",
         **_shared(checked),
-        iterations=60,
+        iterations=80,
+        center_coef=0.06,
         batch_size=64,
         lr=1e-3,
         eval={

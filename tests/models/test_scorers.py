@@ -58,7 +58,9 @@ def test_a_chat_reward_model_uses_its_own_template_and_its_last_token_though_tha
 
 def test_a_named_label_gives_its_probability_and_an_unnamed_one_lists_the_labels(tmp_path):
     model = str(save_bert(tmp_path, ["SAD", "GLAD"]))
-    assert score(["a"], ["b"], model=model, label="GLAD").values == pytest.approx([directly(model, "ab").softmax(0)[1].item()])
+    assert score(["a"], ["b"], model=model, label="GLAD").values == pytest.approx(
+        [directly(model, "ab").softmax(0)[1].item()]
+    )
     for label in (None, "MAD"):
         with pytest.raises(InputError, match="has the labels SAD, GLAD"):
             score(["a"], ["b"], model=model, label=label)

@@ -1,0 +1,145 @@
+"""Workers come, go and die on a real Ray, and the final weights stay the same bit for bit."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import ray
+from ray.autoscaler.v2.sdk import get_cluster_status
+
+from kleash.api import InputError, RunError, scale, status, train
+from kleash.cluster.connection import connect
+from support.rays import assert_all_end
+from support.runs import assert_each_iteration_once, curves, trajectories, wait_until, weights_hash
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    with connect("local"):
+        yield
+
+
+def script(**steps):
+    """A callback that does `steps["at_3"]` the first time that iteration 3 ends, and so on."""
+    return [lambda metrics: steps.pop(f"at_{metrics['iteration']}", lambda: None)() and None]
+
+
+def workers_become(out, count):
+    return wait_until(lambda: len(now := status(out)["workers"]) == count and now, f"{count} workers")
+
+
+def unmet_demand():
+    demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands.ray_task_actor_demand
+    counts = [(bundle.bundle, bundle.count) for demand in demands for bundle in demand.bundles_by_count]
+    return counts == [({"CPU": 200}, 8)]
+
+
+def assert_same(run, expected):
+    assert weights_hash(run) == weights_hash(expected)
+    assert trajectories(run) == trajectories(expected)
+    assert run.summary["end"] == expected.summary["end"]
+    assert_each_iteration_once(run, len(expected.metrics))
+
+
+def test_scaling_one_three_one_changes_no_weights(baseline, tmp_path):
+    settings, expected = baseline()
+    steps = script(
+        at_3=lambda: (scale(tmp_path, 3), workers_become(tmp_path, 3)),
+        at_8=lambda: (scale(tmp_path, 1), workers_become(tmp_path, 1)),
+    )
+    run = train(settings, out=tmp_path, rollout={"workers": 1}, callbacks=steps)
+    assert_same(run, expected)
+    assert [count for _, count in curves(tmp_path)["rollout/workers"]] == [1] * 3 + [3] * 5 + [1] * 4
+
+
+@pytest.mark.parametrize("staleness", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_killed_and_frozen_workers_and_a_killed_learner_change_no_weights(baseline, tmp_path, caplog, staleness):
+    settings, expected = baseline(rollout={"max_staleness": staleness})
+    victims = []
+
+    def strike(number, role="workers"):
+        def replaced():
+            now = status(tmp_path)
+            return (
+                len(now["workers"]) == 3
+                and not {worker["pid"] for worker in now["workers"]} & {v.pid for v in victims}
+                and now
+            )
+
+        now = wait_until(replaced, "three sound workers")
+        victims.append(psutil.Process((now["workers"][0] if role == "workers" else now[role])["pid"]))
+        victims[-1].send_signal(number)
+
+    steps = script(
+        at_2=lambda: strike(signal.SIGKILL),
+        at_4=lambda: strike(signal.SIGSTOP),
+        at_7=lambda: strike(signal.SIGKILL, "learner"),
+    )
+    assert_same(train(settings, out=tmp_path, rollout={"workers": 3}, callbacks=steps), expected)
+    assert "died" in caplog.text
+    assert "gave no answer" in caplog.text
+    assert "Restarting from iteration 6" in caplog.text
+    assert_all_end(victims)
+
+
+def test_overlap_services_and_pending_workers_change_no_weights(baseline, tmp_path, caplog):
+    settings, expected = baseline(rollout={"max_staleness": 1})
+    seen = {}
+
+    def kill_a_service():
+        wait_until(unmet_demand, "the autoscaler to see the pending workers", 30)
+        seen.update(status(tmp_path))
+        os.kill(seen["services"][1]["pid"], signal.SIGKILL)
+
+    changes = {"reference.replicas": 1, "reward.replicas": 1, "rollout": {"workers": 9, "cpus": 200}}
+    assert_same(train(settings, out=tmp_path, callbacks=script(at_5=kill_a_service), **changes), expected)
+    assert [member["role"] for member in seen["services"]] == ["reference service", "likes_a service"]
+    assert (len(seen["workers"]), len(seen["pending"])) == (1, 8)
+    assert "9 rollout workers but only 8 shards" in caplog.text
+
+
+def test_a_fault_in_user_code_stops_the_run_with_its_traceback_and_a_checkpoint(baseline, tmp_path):
+    settings, _ = baseline()
+    home = os.environ["HOME"]
+
+    def reward(completions, trainer_state):
+        assert os.environ["HOME"] == home
+        return [1 / (3 - trainer_state.global_step)] * len(completions)
+
+    with pytest.raises(RunError, match=r"(?s)The scorer reward, given rows.*line \d+, in reward.*ZeroDivisionError"):
+        train(settings, out=tmp_path, reward={"function": reward, "timeout": 60}, rollout={"workers": 1})
+    assert (tmp_path / "checkpoints" / "000003").exists()
+
+
+@pytest.mark.parametrize("role", ["learner", "rollout"])
+def test_a_run_that_cannot_be_placed_says_what_it_needs(baseline, tmp_path, role):
+    settings, _ = baseline()
+    with pytest.raises(InputError, match=r"Needed: .* 999 CPUs.* Available: \S+ of 256 CPUs"):
+        train(settings, out=tmp_path / "run", cluster={"placement_timeout": 3}, **{role: {"cpus": 999}})
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_shard_that_kills_every_worker_is_retried_a_bounded_number_of_times(baseline, tmp_path):
+    settings, _ = baseline()
+    with pytest.raises(RunError, match="was tried 2 times"):
+        train(settings, out=tmp_path, reward={"function": lambda: os._exit(1), "timeout": None}, cluster={"retries": 1})
+
+
+@pytest.mark.slow
+def test_a_slow_scorer_is_not_taken_for_a_hang_and_an_endless_one_is_named(baseline, tmp_path, caplog):
+    settings, _ = baseline()
+
+    def reward(completions, trainer_state):
+        time.sleep(600 if trainer_state.global_step == 1 else 0.6)
+        return [0.0] * len(completions)
+
+    def check(_):
+        assert "gave no answer" not in caplog.text
+
+    changes = {"reward": {"function": reward, "timeout": 15}, "cluster.min_deadline": 0.5}
+    with pytest.raises(RunError, match=r"The scorer reward, given rows .* was stopped after 15 s"):
+        train(settings, out=tmp_path, callbacks=[check], **changes)
+    assert (tmp_path / "checkpoints" / "000001").exists()
