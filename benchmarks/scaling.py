@@ -63,9 +63,7 @@ def main() -> None:
         probe = measure(folder, 2, 0.0, **heavy)
         wait = (probe["update"] - probe["rollout"]) / 4  # each worker runs 4 shards
         in_turn, overlapped = (measure(folder, 2, wait, rollout={"max_staleness": lag}, **heavy) for lag in (0, 1))
-        print(
-            f"  in turn:    {in_turn['iteration']:.2f} s (rollout {in_turn['rollout']:.2f}, update {in_turn['update']:.2f})"
-        )
+        print("  in turn:    " + ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in in_turn.items()))
         print(f"  overlapped: {overlapped['iteration']:.2f} s, {in_turn['iteration'] / overlapped['iteration']:.2f}x")
 
 

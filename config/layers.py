@@ -20,6 +20,7 @@ _RIVALS = {
     **dict.fromkeys(_SOURCES, {"path": set(), "dataset": {"subset", "split"}, "rows": set()}),  # noqa: RUF024
     **dict.fromkeys(_SCORERS, SCORER_KINDS),
 }
+_SHORT_SCORERS = {"builtin": "exact_match|math", "url": "https?://.*", "function": r".*\.py(:\w*)?"}
 _NULL = re.compile(r"^(null|Null|NULL|~|)$")
 
 
@@ -127,8 +128,8 @@ def _spelled_out(value: Any, at: tuple[str, ...]) -> Any:
     if at in _SCORERS and callable(value):
         return {"function": value}
     if at in _SCORERS and isinstance(value, str | os.PathLike):
-        is_builtin = value in ("exact_match", "math")
-        return {"builtin" if is_builtin else "function" if ".py" in Path(value).suffix else "model": value}
+        kinds = (kind for kind, form in _SHORT_SCORERS.items() if re.fullmatch(form, os.fspath(value)))
+        return {next(kinds, "model"): value}
     return value
 
 

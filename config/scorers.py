@@ -1,17 +1,21 @@
 """The settings of one scorer, whether it serves as reward or as judge."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import field_serializer, field_validator, model_serializer, model_validator
 
-from .sections import Auto, NonNegative, Positive, Section, Text, Whole
+from .sections import Auto, NonNegative, Positive, Section, Text, Texts, Whole
 
 # The key that selects each kind of scorer, and the further keys which that kind takes.
 SCORER_KINDS = {
     "model": {"label", "chat", "trust_remote_code"},
     "function": {"timeout", "files"},
     "builtin": {"column"},
+    "url": {"column", "timeout", "retries", "token_env"},
+    "rubric": {"endpoint", "grader", "column", "timeout", "retries", "token_env"},
 }
 IN_PYTHON = "<passed in Python>"
 
@@ -33,7 +37,9 @@ class Service(Section):
 class ScorerSettings(Service):
     model: Text | None = None
     function: Any = None  # "file.py:name", or a callable
-    builtin: Literal["exact_match"] | None = None
+    builtin: Literal["exact_match", "math"] | None = None
+    url: Text | None = None
+    rubric: Text | None = None
 
     name: Text | None = None
     weight: float = 1.0
@@ -42,7 +48,24 @@ class ScorerSettings(Service):
     trust_remote_code: bool = False
     column: Text | None = None
     timeout: Positive | Auto | None = "auto"
-    files: tuple[Text, ...] = ()
+    files: Texts = ()
+    endpoint: Text | None = None
+    grader: Text | None = None
+    retries: Whole = 3
+    token_env: Text | None = None
+
+    @model_validator(mode="after")
+    def _keeps_secrets_out(self) -> Self:
+        """Settings are stored in the run folder. Checked here, the messages don't show the values either."""
+        if self.token_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.token_env):
+            raise ValueError("token_env is the NAME of an environment variable, not the token")
+        if address := self.url or self.endpoint:
+            parts = urlsplit(address)
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError("the address must start with http:// or https://")
+            if parts.username or parts.password or re.search(r"(key|token|secret)=", parts.query, re.IGNORECASE):
+                raise ValueError("the address would be stored with the run, so it may hold no secret; use token_env")
+        return self
 
     @field_validator("function")
     @classmethod
@@ -59,11 +82,17 @@ class ScorerSettings(Service):
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         kinds = [kind for kind in SCORER_KINDS if getattr(self, kind) is not None]
+        if kinds == ["model", "rubric"]:
+            raise ValueError("a rubric's model is named with grader")
         if len(kinds) != 1:
             raise ValueError(f"a scorer needs exactly one of: {', '.join(SCORER_KINDS)}")
         foreign = set().union(*SCORER_KINDS.values()) - SCORER_KINDS[kinds[0]]
         if stray := sorted(foreign & self.model_fields_set):
             raise ValueError(f"{stray[0]} does not apply to a {kinds[0]} scorer")
+        if self.rubric and not self.endpoint:
+            raise ValueError("a rubric needs an endpoint, such as http://localhost:8000/v1")
+        if (self.url or self.rubric) and self.timeout is None:
+            raise ValueError("a request needs a timeout")
         if self.files and callable(self.function):
             raise ValueError("files applies only to a function given as file.py:name")
         return self

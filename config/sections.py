@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 SETTINGS_FORMAT = 1
 
@@ -13,6 +13,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Auto = Literal["auto"]
 
 
@@ -61,6 +62,18 @@ class Memory(Section):
     gradient_checkpointing: bool = False
 
 
+class LoraSettings(Section):
+    rank: Count | None = None
+    alpha: Count | None = None
+    targets: Texts = ()
+
+    @model_validator(mode="after")
+    def _is_on(self) -> Self:
+        if self.rank is None and (self.alpha or self.targets):
+            raise ValueError("alpha and targets apply only with a rank")
+        return self
+
+
 class Job(Section):
     """What every training command takes."""
 
@@ -73,6 +86,7 @@ class Job(Section):
     chat: bool = False
     system_prompt: Text | None = None
     trust_remote_code: bool = False
+    lora: LoraSettings = LoraSettings()
 
     @field_validator("format")
     @classmethod

@@ -17,6 +17,7 @@ from .sections import (
     Section,
     Share,
     Text,
+    Texts,
     Whole,
 )
 
@@ -43,17 +44,12 @@ class RolloutSettings(Section):
     max_new_tokens: Count = 24
     max_prompt_tokens: Count | None = None
     temperature: Positive = 1.0
-    stop: tuple[Text, ...] = ()
+    stop: Texts = ()
     max_staleness: Whole = 0
     shard_size: Count | Auto = "auto"
     threads: Count | Auto = "auto"
     cpus: NonNegative | Auto = "auto"
     gpus: NonNegative | Auto = "auto"
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
     def _holds_whole_groups(self) -> Self:
@@ -85,6 +81,7 @@ class PPOSettings(Optimization):
     gamma: Share = 1.0
     lam: Share = 0.95
     critic: Literal["separate"] = "separate"
+    critic_from: Literal["policy", "reward"] = "policy"
     critic_lr: Positive | None = None
     value_coef: NonNegative = 0.5
     value_clip: Positive | None = 0.2
@@ -142,6 +139,8 @@ class TrainSettings(Job):
     def _fits_together(self) -> Self:
         if self.ppo.minibatches > self.rollout.batch_size:
             raise ValueError("ppo.minibatches can't be more than rollout.batch_size")
+        if self.ppo.critic_from == "reward" and not any(scorer.model for scorer in self.reward):
+            raise ValueError("ppo.critic_from=reward needs a reward model, and the reward has none")
         if self.judge and self.judge.weight != 1:
             raise ValueError("judge.weight has no effect: a judge is measured, never trained on")
         if self.eval.size == 0 and (self.eval.prompts or (self.judge and not self.judge.is_checker)):

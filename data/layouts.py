@@ -63,15 +63,12 @@ def flattened(rows: Rows) -> Rows:
 def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> list[tuple[int, Prompt]]:
     """Each prompt with the index of its row. A conversation's closing assistant turn is not part of it."""
     if not column and not rows.find(PROMPT_COLUMNS) and rows.find(CHOSEN_COLUMNS):
-        read_pair = _pair_reader(rows, PairSource(rows=()), setting)
-
-        def read(row: Row) -> Prompt:
-            return read_pair(row).prompt
+        read = _pair_reader(rows, PairSource(rows=()), setting)
     else:
         read = _prompt_reader(rows, rows.require("prompt", f"{setting}.column", column, [*PROMPT_COLUMNS, "text"]))
 
     def prompts(index: int, row: Row) -> list[tuple[int, Prompt]]:
-        prompt = read(row)
+        prompt = found.prompt if isinstance(found := read(row), Pair) else found
         prompt = prompt if isinstance(prompt, str) else without_reply(prompt)
         return [] if is_blank(prompt) else [(index, chat.apply(prompt))]
 

@@ -36,7 +36,7 @@ class Experience:
     def select(self, rows: np.ndarray) -> "Experience":
         lengths = np.array([len(response) for response in self.responses])
         ends = lengths.cumsum()
-        at = np.concatenate([np.arange(ends[row] - lengths[row], ends[row]) for row in rows])
+        at = np.concatenate([np.arange(ends[row] - lengths[row], ends[row]) for row in rows.tolist()])
         index = torch.tensor(at, device=self.targets.advantages.device)
         targets = TokenTargets(*(getattr(self.targets, field.name)[index] for field in fields(TokenTargets)))
         return Experience(

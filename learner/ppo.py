@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoModelForSequenceClassification
 
-from ..config.sections import Memory
+from ..config.sections import LoraSettings, Memory
 from ..config.train import KLSettings, PPOSettings
 from ..data.bundles import Bundle
 from ..data.files import Piece
@@ -18,11 +19,13 @@ from ..data.trajectories import Trajectories
 from ..data.updates import StepStats, Update
 from ..models.compute import Compute
 from ..models.critic import Critic
+from ..models.export import export
 from ..models.loading import load_model, recompute_activations
+from ..models.lora import add_adapters
 from ..models.packing import microbatches
 from ..models.policy import Policy, chosen
 from ..models.source import ModelSource
-from ..models.weights import Weights, export, trainable
+from ..models.weights import Weights, trainable
 from . import losses
 from .advantages import explained_variance, following, gae, sums_to_go, token_rewards, whiten
 from .controllers import Moments, adapted_beta
@@ -31,8 +34,18 @@ from .optimizer import Optimizer
 
 
 @dataclass(frozen=True)
+class RewardCritic:
+    """A reward model that the critic starts from, and its weight in the reward."""
+
+    model: ModelSource
+    weight: float
+
+
+@dataclass(frozen=True)
 class LearnerSpec:
     model: ModelSource
+    critic: RewardCritic | None
+    lora: LoraSettings
     ppo: PPOSettings
     kl: KLSettings
     memory: Memory
@@ -42,7 +55,7 @@ class LearnerSpec:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [self.model.bundle] if self.model.bundle else []
+        return self.model.bundles + (self.critic.model.bundles if self.critic else [])
 
     def build(self, compute: Compute) -> "PPOLearner":
         return PPOLearner(self, compute)
@@ -53,7 +66,13 @@ class PPOLearner:
         self._spec = spec
         self._ppo = spec.ppo
         self.policy = Policy(load_model(spec.model, compute), compute)
-        self.critic = Critic(load_model(spec.model, compute), compute)
+        self._adapters = add_adapters(self.policy.model, spec.lora, spec.seed)
+        if spec.critic:
+            trunk = load_model(spec.critic.model, compute, AutoModelForSequenceClassification)
+        else:
+            trunk = load_model(spec.model, compute)
+        self.critic = Critic(trunk, compute)
+        add_adapters(trunk, spec.lora, spec.seed, is_classifier=bool(spec.critic))
         if spec.memory.gradient_checkpointing:
             recompute_activations(self.policy.model)
             recompute_activations(self.critic)
@@ -87,14 +106,17 @@ class PPOLearner:
         prompts, responses = trajectories.token_ids("prompt_ids"), trajectories.token_ids("completion_ids")
         lengths = torch.tensor(trajectories.lengths(), device=self.policy.model.device)
         old, reference = (self._tensor(trajectories.per_token(name)) for name in ("logprobs", "ref_logprobs"))
+        scores = self._penalised_scores(trajectories)
+        centre, scale = self._centre_and_scale(scores)
+        if self._spec.critic and not self._scores.count:
+            self.critic.start_as_reward_model(self._spec.critic.weight / scale, -centre / scale)
         sizes = trajectories.lengths("prompt_ids") + trajectories.lengths()
         cuts = microbatches(sizes, self._spec.memory.microbatch_tokens)
         values = torch.cat([self.critic(prompts[rows], responses[rows]) for rows in cuts])
 
         # β is in the reward's units, so whatever divides the rewards or the advantages divides it too.
-        scores, scale = self._shaped_scores(trajectories)
         beta_in_reward = self.beta if self._spec.kl.placement == "reward" else 0.0
-        rewards = token_rewards(scores, old - reference, lengths, beta_in_reward) / scale
+        rewards = token_rewards(self._tensor(scores - centre), old - reference, lengths, beta_in_reward) / scale
         advantages, returns = gae(rewards, values, lengths, self._ppo.gamma, self._ppo.lam)
         advantages, spread = whiten(advantages) if self._ppo.whiten_advantages else (advantages, 1.0)
         later_kl = self._ppo.gamma * following(sums_to_go(old - reference, lengths, self._ppo.gamma), lengths)
@@ -153,12 +175,10 @@ class PPOLearner:
             random = generator(self._spec.seed, Stream.MINIBATCH, iteration, epoch)
             yield from experience.minibatches(self._ppo.minibatches, random)
 
-    def _shaped_scores(self, trajectories: Trajectories) -> tuple[Tensor, float]:
-        """The scores after the missing-EOS penalty and centring, and what to divide all rewards by."""
-        scores = self._penalised_scores(trajectories)
+    def _centre_and_scale(self, scores: np.ndarray) -> tuple[float, float]:
+        """What to take from each score, and what to divide all rewards by."""
         moments = self._scores.including(scores)
-        centre = moments.mean if self._ppo.center_rewards else 0.0
-        return self._tensor(scores - centre), moments.spread if self._ppo.whiten_rewards else 1.0
+        return moments.mean if self._ppo.center_rewards else 0.0, moments.spread if self._ppo.whiten_rewards else 1.0
 
     def _penalised_scores(self, trajectories: Trajectories) -> np.ndarray:
         return trajectories.numbers("reward") - self._ppo.missing_eos_penalty * (1 - trajectories.numbers("finished"))
@@ -170,7 +190,7 @@ class PPOLearner:
         return Weights.of(trainable(self.policy.model))
 
     def export(self) -> Iterator[Piece]:
-        return export(self.policy.model, self._spec.model.tokenizer())
+        return export(self.policy.model, self._spec.model, self._adapters)
 
     def checkpoint(self) -> Iterator[Piece]:
         state = {"beta": self.beta, "beta_setting": self._spec.kl.beta, "scores": asdict(self._scores)}

@@ -12,9 +12,10 @@ from ..data.files import Piece
 from ..data.layouts import Pair
 from ..models.classifier import Classifier
 from ..models.compute import Compute
+from ..models.export import export
 from ..models.loading import load_model
+from ..models.lora import add_adapters
 from ..models.source import ModelSource
-from ..models.weights import export
 from .losses import ranking_loss
 from .supervised import SupervisedLearner
 
@@ -27,11 +28,13 @@ class Sides(NamedTuple):
 class RewardModelLearner(SupervisedLearner[Pair, Sides]):
     def __init__(self, source: ModelSource, settings: RewardModelSettings, compute: Compute) -> None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(settings.seed)  # for the new head
+            torch.default_generator.manual_seed(settings.seed)  # for the new head
             model = load_model(source, compute, AutoModelForSequenceClassification, new_head=True, num_labels=1)
         self._classifier = Classifier(model, source.tokenizer(), compute)
         self._classifier.max_tokens = min(self._classifier.max_tokens, settings.max_tokens)
         self._center_coef = settings.center_coef
+        self._source = source
+        self._adapters = add_adapters(model, settings.lora, settings.seed, is_classifier=True)
         super().__init__(model, settings)
 
     def encode(self, example: Pair) -> tuple[Sides, bool]:
@@ -42,7 +45,7 @@ class RewardModelLearner(SupervisedLearner[Pair, Sides]):
         model, tokenizer = self._classifier.model, self._classifier.tokenizer
         if model.config.pad_token_id is None:  # transformers needs one to score a batch; no token is added
             model.config.pad_token_id = tokenizer.pad_token_id
-        return export(model, tokenizer)
+        return export(model, self._source, self._adapters)
 
     def _tokens(self, example: Sides) -> int:
         return len(example.chosen) + len(example.rejected)

@@ -10,11 +10,12 @@ from ..config.supervised import SFTSettings
 from ..data.files import Piece
 from ..data.layouts import Demonstration
 from ..models.compute import Compute
+from ..models.export import export
 from ..models.loading import load_model
+from ..models.lora import add_adapters
 from ..models.policy import Policy, chosen
 from ..models.source import ModelSource, context_length
 from ..models.text import Codec
-from ..models.weights import export
 from .supervised import SupervisedLearner
 
 
@@ -25,9 +26,11 @@ class Tokens(NamedTuple):
 
 class SFTLearner(SupervisedLearner[Demonstration, Tokens]):
     def __init__(self, source: ModelSource, settings: SFTSettings, compute: Compute) -> None:
+        self._source = source
         self._codec = Codec(source)
         self._policy = Policy(load_model(source, compute), compute)
         self._limit = min(settings.max_tokens, context_length(self._policy.model.config) or settings.max_tokens)
+        self._adapters = add_adapters(self._policy.model, settings.lora, settings.seed)
         super().__init__(self._policy.model, settings)
 
     def encode(self, example: Demonstration) -> tuple[Tokens, bool]:
@@ -40,7 +43,7 @@ class SFTLearner(SupervisedLearner[Demonstration, Tokens]):
         return Tokens(prompt, reply[:room]), was_cut or len(reply) > room
 
     def export(self) -> Iterator[Piece]:
-        return export(self._policy.model, self._codec.tokenizer)
+        return export(self._policy.model, self._source, self._adapters)
 
     def _tokens(self, example: Tokens) -> int:
         return len(example.prompt) + len(example.reply)

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..data.conversations import Prompt, plain_text
 from .compute import Compute
 from .packing import Packer
-from .source import context_length
+from .source import context_length, is_causal
 from .text import encode, render_chat
 
 
@@ -20,8 +19,9 @@ class Classifier:
         self.model = model
         self.tokenizer = tokenizer
         self._compute = compute
-        is_causal = model.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        self.packer = Packer(model) if is_causal and isinstance(getattr(model, "score", None), nn.Module) else None
+        self.packer = (
+            Packer(model) if is_causal(model.config) and isinstance(getattr(model, "score", None), nn.Module) else None
+        )
         self.max_tokens = min(context_length(model.config) or 2**30, int(tokenizer.model_max_length))
 
     def encode(self, text: Prompt) -> tuple[list[int], bool]:

@@ -36,7 +36,7 @@ class Packer:
     def __init__(self, model: PreTrainedModel) -> None:
         self._trunk = model.base_model
         self._device = model.device
-        config = self._trunk.config
+        config: Any = self._trunk.config
         if config._attn_implementation == "sdpa" and getattr(self._trunk, "_supports_attention_backend", False):
             config._attn_implementation = PACKED_SDPA
         self.packs = self._keeps_sequences_apart()

@@ -63,7 +63,7 @@ class Policy:
 
 def _keep_head_in_fp32(model: PreTrainedModel) -> None:
     """GPT-2's logits lie near -100, where bf16's steps are half a nat apart."""
-    head = model.get_output_embeddings()
+    head: Any = model.get_output_embeddings()
     forward = head.forward
 
     def in_fp32(hidden: Tensor) -> Tensor:

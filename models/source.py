@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils.hub import cached_file
 
 from ..config.errors import InputError, first_line
@@ -27,6 +27,10 @@ class ModelSource:
     bundle: Bundle | None
     revision: str | None
     trust_remote_code: bool
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        return [self.bundle] if self.bundle else []
 
     @property
     def fingerprint(self) -> str:
@@ -88,13 +92,20 @@ def _bundle(folder: Path) -> Bundle:
     return Bundle.of(folder, (path for path in files if path.name not in _NOT_PART_OF_A_MODEL))
 
 
+def is_causal(config: PreTrainedConfig) -> bool:
+    """transformers lists BERT and its kin as causal too, but they are only when `is_decoder` is set."""
+    is_encoder = getattr(config, "is_encoder_decoder", False) or (
+        config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    )
+    return config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder
+
+
 def causal_config(source: ModelSource) -> PreTrainedConfig:
     """The config of a model that writes text from left to right; any other kind is refused."""
     config = source.config()
     architecture = (config.architectures or [config.model_type])[0]
-    is_known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or source.trust_remote_code
-    is_encoder = getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", None) is False
-    if not is_known or is_encoder or architecture.endswith(("MaskedLM", "Classification")):
+    is_own_kind = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if not (is_causal(config) or is_own_kind) or architecture.endswith(("MaskedLM", "Classification")):
         raise InputError(
             f"{source.name} is a {config.model_type} model ({architecture}), and model must be a causal "
             "language model, such as GPT-2, Llama or Qwen."

@@ -60,7 +60,7 @@ class Codec:
         eos = self.tokenizer.eos_token
         if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id and not prompt.rstrip().endswith(str(eos)):
             ids.pop()  # the tokenizer closed a text that is meant to go on
-        if not ids and (start := self.tokenizer.bos_token_id) is not None:
+        if not ids and isinstance(start := self.tokenizer.bos_token_id, int):
             ids = [start]
         if not ids and prompt:
             raise InputError(f"The tokenizer of {self.tokenizer.name_or_path} finds no tokens in {prompt[:60]!r}.")

@@ -1,19 +1,16 @@
-"""A model's trainable weights on the move: in a broadcast, in a checkpoint, in a saved folder."""
+"""A model's trainable weights on the move: in a broadcast, or in a checkpoint."""
 
 import math
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.files import PIECE_BYTES, Piece, read_pieces
+from ..data.files import PIECE_BYTES, Piece
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -74,16 +71,3 @@ def to_pieces(prefix: str, tensors: Mapping[str, Tensor]) -> Iterator[Piece]:
 
 def from_piece(piece: Piece) -> dict[str, Tensor]:
     return safetensors.torch.load(bytes(piece.content))
-
-
-def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Iterator[Piece]:
-    """The files of a folder that plain `from_pretrained` loads."""
-    with tempfile.TemporaryDirectory(prefix="kleash-export-") as scratch:
-        folder = Path(scratch)
-        try:
-            model.save_pretrained(folder)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Can't write the model to the scratch folder {folder}: {error}") from None
-        tokenizer.save_pretrained(folder)
-        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        yield from read_pieces(folder, names)

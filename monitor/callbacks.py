@@ -11,7 +11,7 @@ Callback = Callable[[Metrics], object]
 
 
 def checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
-    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    listed: list[Callback] = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     if not all(map(callable, listed)):
         raise InputError("callbacks must be a list of functions, each taking one iteration's metrics.")
     return listed

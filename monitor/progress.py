@@ -48,6 +48,8 @@ class ProgressReporter:
 
     def report(self, metrics: Metrics) -> None:
         self._times.append(time.monotonic())
+        if not self._figures and "time/iteration" in metrics:  # the evaluation before it is no guide to the pace
+            self._times[0] = self._times[1] - metrics["time/iteration"]
         self._figures |= {name: metrics[tag] for tag, name in _SHOWN.items() if tag in metrics}
         if "accuracy" in self._figures and metrics.get("eval/judge") == metrics.get("eval/accuracy", -1):
             del self._figures["judge"]  # a checker as judge would show the accuracy twice

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import asdict
 
+import numpy as np
+
 from ..config.train import TrainSettings
 from ..data.run import Metrics
 from ..data.run_folder import RunFolder
@@ -38,6 +40,8 @@ class Recorder:
 
     def evaluation(self, iteration: int, responses: Trajectories) -> Metrics:
         self.evaluations.append(evaluation := Evaluation.of(iteration, responses))
+        if "judge" in responses and (failed := np.isnan(responses.table["judge"].drop_null().to_numpy()).sum()):
+            log.warning("Iteration %d: the judge failed on %d of %d responses.", iteration, failed, len(responses))
         self._folder.write_responses("evaluations", iteration, responses)
         self._curves.scalars(iteration, evaluation.metrics())
         self._curves.text(iteration, "eval/samples", _samples(responses))
@@ -71,7 +75,7 @@ class Recorder:
 
     def _evaluation_summary(self) -> dict[str, object]:
         if not self.evaluations:
-            return dict.fromkeys(("start", "end", "best"))
+            return {"start": None, "end": None, "best": None}
         best = max(self.evaluations, key=self._merit)
         return {
             "start": asdict(self.evaluations[0]),

@@ -49,7 +49,7 @@ def save_untrained_model(folder: Path, seed: int) -> Path:
     }
     config = GPT2Config(**sizes, bos_token_id=None, eos_token_id=vocabulary[END], initializer_range=0.1)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         GPT2LMHeadModel(config).save_pretrained(folder)
     return folder
 

@@ -35,8 +35,13 @@ def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
         runs = {}
         for beta in BETAS:
             log.info("PPO against that reward model, with β = %g.", beta)
-            own = {"model": policy, "prompts": training, "eval.prompts": held_out, "reward.model": reward}
-            runs[f"beta-{beta:g}"] = train(ppo, **own, **{"kl.beta": beta}, out=out / f"beta-{beta:g}")
+            own: dict[str, Any] = {
+                "model": policy,
+                "prompts": training,
+                "eval.prompts": held_out,
+                "reward.model": reward,
+            }
+            runs[f"beta-{beta:g}"] = train(ppo, **own, kl={"beta": beta}, out=out / f"beta-{beta:g}")
     plot_runs({f"β = {beta:g}": run for beta, run in zip(BETAS, runs.values(), strict=True)}, out / "demo.png")
     write_json(out / "demo.json", {"format": RUN_FORMAT, **accuracies})
     return Demo(out, **accuracies, runs=runs, plot=out / "demo.png")

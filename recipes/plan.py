@@ -4,14 +4,16 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any
 
 from ..config.errors import InputError
 from ..config.train import TrainSettings
 from ..config.versions import versions
 from ..data.prompts import Prompts
-from ..learner.ppo import LearnerSpec
-from ..models.scorers.spec import ScorerSpec, describe_scorer
+from ..learner.ppo import LearnerSpec, RewardCritic
+from ..models.critic import check_can_be_critic
+from ..models.scorers.spec import ScorerSpec, Surroundings, describe_scorer
 from ..models.source import ModelSource, causal_config, context_length, find_model
 from ..models.text import Codec
 from ..rollout_workers.stages import ReferenceSpec, ScoringSpec
@@ -45,15 +47,18 @@ def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str,
     model = find_model(settings.model, settings.trust_remote_code, revisions.get(settings.model))
     limit = _prompt_limit(settings, model)
     _check_prompts_fit(prompts, Codec(model))
-    scorers = _describe_scorers(settings, prompts, revisions)
-    rollout = settings.rollout
+    rollout, datasets = settings.rollout, [prompts.training.rows, prompts.evaluation.rows]
+    run = Surroundings(model, datasets, rollout.batch_size, rollout.workers == 0, revisions)
+    scorers = _describe_scorers(settings, run)
     stages = [
         ReferenceSpec(model, rollout.temperature, settings.reference),
         *(ScoringSpec(scorer, settings.iterations) for scorer in scorers),
     ]
-    worker = WorkerSpec(model, rollout, limit, settings.seed, stages)
+    worker = WorkerSpec(model, settings.lora, rollout, limit, settings.seed, stages)
     learner = LearnerSpec(
         model,
+        _critic_start(settings, model, scorers),
+        settings.lora,
         settings.ppo,
         settings.kl,
         settings.learner,
@@ -86,15 +91,22 @@ def _check_prompts_fit(prompts: Prompts, codec: Codec) -> None:
         log.info("The prompts are plain text, so the model's chat template is not applied. chat=true applies it.")
 
 
-def _describe_scorers(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]) -> list[ScorerSpec]:
-    datasets = [prompts.training.rows, prompts.evaluation.rows]
-    listed = [("reward", scorer) for scorer in settings.reward] + [("judge", settings.judge)] * bool(settings.judge)
+def _describe_scorers(settings: TrainSettings, run: Surroundings) -> list[ScorerSpec]:
+    """Each gets a name of its own that is safe in a tag: a second `length` becomes `length-2`."""
+    listed = [("reward", scorer) for scorer in settings.reward] + (
+        [("judge", settings.judge)] if settings.judge else []
+    )
     specs: list[ScorerSpec] = []
     for setting, scorer in listed:
-        assert scorer
-        name = title = re.sub(r"[^\w.-]+", "_", scorer.title)
-        while name in (spec.name for spec in specs):
-            name = f"{title}-{len(specs) + 1}" if name == title else f"{name}_"
-        revision = revisions.get(scorer.model or "")
-        specs.append(describe_scorer(scorer, name, setting, datasets, settings.rollout.workers == 0, revision))
+        title, taken = re.sub(r"[^\w.-]+", "_", scorer.title), {spec.name for spec in specs}
+        name = next(name for name in chain([title], (f"{title}-{n}" for n in count(2))) if name not in taken)
+        specs.append(describe_scorer(scorer, name, setting, run))
     return specs
+
+
+def _critic_start(settings: TrainSettings, model: ModelSource, scorers: list[ScorerSpec]) -> RewardCritic | None:
+    if settings.ppo.critic_from == "policy":
+        return None
+    start = next(RewardCritic(scorer.model, scorer.settings.weight) for scorer in scorers if scorer.model)
+    check_can_be_critic(start.model, model)
+    return start

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # A checkpoint's data position, older weights and parameters, and the earlier evaluations, depend on these.
 FIXED_FOR_A_RUN = (
-    *("seed", "chat", "system_prompt", "eval.size", "ppo.advantage", "ppo.critic"),
+    *("seed", "chat", "system_prompt", "eval.size", "ppo.advantage", "ppo.critic", "ppo.critic_from", "lora"),
     *("rollout.batch_size", "rollout.samples_per_prompt", "rollout.max_staleness", "rollout.temperature"),
 )
 
@@ -69,7 +69,7 @@ def _resumed_settings(run: Run, changes: dict[str, Any]) -> TrainSettings:
         raise InputError("out can't change when resuming. Copy the run folder, and resume the copy.")
     settings = load_settings(TrainSettings, file, changes, {"out": run.path})
     # The stored file alone may be incomplete: its callables and in-memory data come with `changes`.
-    placeholders = {"prompts": ["-"], "eval.prompts": None, "reward": ["exact_match"], "judge": None}
+    placeholders = {"prompts": ["-"], "eval.prompts": None, "reward": [{"model": "m"}], "judge": None}
     before = load_settings(TrainSettings, file, placeholders)
     for key in FIXED_FOR_A_RUN:
         old, new = map(attrgetter(key), (before, settings))

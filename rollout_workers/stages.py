@@ -1,6 +1,7 @@
 """What happens to responses after sampling. Each stage adds columns, in a worker or in a pool of its own."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from ..data.prompts import Purpose, Shard
 from ..data.trajectories import Trajectories
 from ..models.compute import Compute
 from ..models.loading import load_model
+from ..models.lora import Adapters
 from ..models.policy import Policy
 from ..models.scorers.protocol import ScoringBatch
 from ..models.scorers.spec import ScorerSpec
@@ -37,7 +39,7 @@ class ReferenceSpec:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [self.model.bundle] if self.model.bundle else []
+        return self.model.bundles
 
     def applies_to(self, purpose: Purpose) -> bool:
         return purpose is not Purpose.GREEDY
@@ -49,13 +51,18 @@ class ReferenceSpec:
 class ReferenceStage:
     """The frozen starting model's log-probs, for the KL leash."""
 
-    def __init__(self, reference: Policy, temperature: float) -> None:
+    def __init__(self, reference: Policy, temperature: float, adapters: Adapters | None = None) -> None:
+        """With `adapters`, the reference is the policy itself with those switched off."""
         self._reference = reference
+        self._adapters = adapters
         self._temperature = temperature
 
     def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories:
         prompts, completions = responses.token_ids("prompt_ids"), responses.token_ids("completion_ids")
-        logprobs = self._reference.log_probs(prompts, completions, self._temperature, _MICROBATCH_TOKENS).cpu().numpy()
+        with self._adapters.off() if self._adapters else nullcontext():
+            logprobs = (
+                self._reference.log_probs(prompts, completions, self._temperature, _MICROBATCH_TOKENS).cpu().numpy()
+            )
         offsets = np.concatenate([[0], np.cumsum(responses.lengths())]).astype(np.int32)
         kl = np.add.reduceat(responses.per_token("logprobs").astype(np.float64) - logprobs, offsets[:-1])
         return responses.with_columns({"ref_logprobs": pa.ListArray.from_arrays(offsets, logprobs), "kl": pa.array(kl)})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from ..config.sections import LoraSettings
 from ..config.train import RolloutSettings
 from ..data.bundles import Bundle
 from ..data.order import Stream, generator
@@ -15,17 +16,19 @@ from ..data.prompts import Purpose, Request, Shard
 from ..data.trajectories import SAMPLED, Trajectories
 from ..models.compute import Compute
 from ..models.loading import load_model
+from ..models.lora import add_adapters
 from ..models.policy import Policy
 from ..models.sampler import CachedSampler, Sampler, check_sampling
 from ..models.source import ModelSource
 from ..models.text import Codec
 from ..models.weights import Weights
-from .stages import StageSpec
+from .stages import ReferenceSpec, ReferenceStage, StageSpec
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
     model: ModelSource
+    lora: LoraSettings
     rollout: RolloutSettings
     prompt_limit: int | None
     seed: int
@@ -33,8 +36,7 @@ class WorkerSpec:
 
     @property
     def bundles(self) -> list[Bundle]:
-        own = [self.model.bundle] if self.model.bundle else []
-        return own + [bundle for stage in self.stages for bundle in stage.bundles]
+        return self.model.bundles + [bundle for stage in self.stages for bundle in stage.bundles]
 
     def build(self, compute: Compute) -> "RolloutWorker":
         return RolloutWorker(self, compute)
@@ -46,11 +48,16 @@ class RolloutWorker:
         self._codec = Codec(spec.model, spec.rollout.stop)
         self._policy = Policy(load_model(spec.model, compute), compute)
         check_sampling(self._policy, spec.model.name)
+        adapters = add_adapters(self._policy.model, spec.lora, spec.seed)
         self._sampler: Sampler = CachedSampler(self._policy, spec.rollout.temperature, self._codec.ends)
         self._stages = []
         with ExitStack() as built:
             for stage_spec in spec.stages:
-                self._stages.append((stage_spec, stage := stage_spec.build(compute)))
+                if adapters and isinstance(stage_spec, ReferenceSpec):
+                    stage = ReferenceStage(self._policy, stage_spec.temperature, adapters)
+                else:
+                    stage = stage_spec.build(compute)
+                self._stages.append((stage_spec, stage))
                 built.callback(stage.close)
             self._built = built.pop_all()
 

@@ -12,16 +12,8 @@ import psutil
 import pytest
 
 from kleash.api import load_run, resume, status
-from support.rays import assert_all_end, descendants, loopback_head, started
-from support.runs import KLEASH, assert_each_iteration_once, kleash, wait_until, weights_hash, write_settings
-
-
-def reaches(process, out, iteration):
-    def has_reached():
-        assert process.poll() is None, out.with_name("log").read_text()
-        return (out / "summary.json").exists() and len(load_run(out).metrics) >= iteration
-
-    wait_until(has_reached, f"iteration {iteration}")
+from support.rays import assert_all_end, descendants, loopback_head, reaches, started
+from support.runs import KLEASH, assert_each_iteration_once, kleash, weights_hash, write_settings
 
 
 def can_unshare(*flags):

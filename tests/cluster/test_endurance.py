@@ -13,10 +13,10 @@ import pytest
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-from kleash.api import load_run, scale, status, train
+from kleash.api import scale, status, train
 from kleash.cluster.connection import connect
 from support.models import save_causal
-from support.rays import assert_all_end, descendants, started
+from support.rays import assert_all_end, descendants, reaches, started
 from support.runs import KLEASH, assert_each_iteration_once, trajectories, wait_until, weights_hash, write_settings
 
 pytestmark = pytest.mark.slow
@@ -90,14 +90,7 @@ def test_memory_stays_level_over_a_thousand_iterations_and_nothing_outlives_the_
     ]
     with started(command, tmp_path / "log") as driver:
         for iteration in range(200, 1000, 60):
-            wait_until(
-                lambda: (
-                    time.sleep(0.2)
-                    or (out / "summary.json").exists()
-                    and load_run(out).summary["iterations"] >= iteration
-                ),
-                "more",
-            )  # noqa: B023
+            reaches(driver, out, iteration)
             now, family = status(out), descendants(driver.pid)
             pids = {"driver": driver.pid, "learner": now["learner"]["pid"], "worker": now["workers"][0]["pid"]}
             pids["raylet and object store"] = next(process.pid for process in family if process.name() == "raylet")

@@ -109,3 +109,16 @@ def test_a_first_row_that_could_be_header_or_data_needs_a_setting(tmp_path):
     with pytest.raises(InputError, match="could be a header or data"):
         read(tmp_path / "p.csv", "who,what\nme,that\n", column="2")
     assert len(read(tmp_path / "p.csv", column="2", header=False)) == 2
+
+
+def test_a_datasets_dataset_is_read_from_memory_or_by_name(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    assert read_rows(DataSource(rows=datasets.Dataset.from_list(ROWS)), []).rows == ROWS
+    (tmp_path / "repository").mkdir()  # laid out as on the Hub
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "repository" / "test.parquet")
+    assert read_rows(DataSource(dataset=str(tmp_path / "repository"), split="test"), []).rows == ROWS
+    with pytest.raises(InputError, match="Can't load the dataset nobody/nothing"):
+        read_rows(DataSource(dataset="nobody/nothing"), [])

@@ -61,7 +61,7 @@ def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, pla
 
 @both_betas
 @both_placements
-@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("staleness", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_training_reaches_the_closed_form_optimum(model, tmp_path, beta, placement, staleness):
     run = train(enumerable.settings(model, beta, placement), out=tmp_path, rollout={"max_staleness": staleness})
     share = enumerable.share_of_optimal_gain(model, run.path / "final", beta)

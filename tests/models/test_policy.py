@@ -1,5 +1,7 @@
 """Sampler, learner and plain transformers must agree, whatever the batch and the model."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -87,3 +89,23 @@ def test_a_model_that_is_not_causal_is_refused_by_name(tmp_path):
 def test_a_model_with_no_kv_cache_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match="can't sample from tiny, a openai-gpt model"):
         check_sampling(load_policy(save_causal(tmp_path, "openai-gpt")), "tiny")
+
+
+def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = save_causal(tmp_path / "model", "llama")
+    (folder / "own.py").write_text(
+        "import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    with pytest.raises(InputError, match="set trust_remote_code=true"):
+        causal_config(find_model(str(folder)))
+    assert not (tmp_path / "ran").exists()
+    trusted = find_model(str(folder), trust_remote_code=True)
+    assert causal_config(trusted).model_type == "own"
+    assert type(load_model(trusted, Compute())).__name__ == "Own"

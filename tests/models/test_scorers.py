@@ -1,6 +1,5 @@
 import asyncio
 import time
-from contextlib import closing
 
 import psutil
 import pytest
@@ -8,23 +7,11 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kleash.config.errors import InputError, RunError
-from kleash.config.scorers import ScorerSettings
-from kleash.data.rows import Rows
-from kleash.models.compute import Compute
-from kleash.models.scorers.protocol import ScoringBatch
-from kleash.models.scorers.spec import describe_scorer
 from support.models import save_bert, save_causal
 from support.runs import wait_until
+from support.scoring import score
 
 CHAT = [{"role": "user", "content": "abc"}]
-
-
-def score(prompts, completions, columns=None, **settings):
-    columns = columns or [{}] * len(prompts)
-    spec = describe_scorer(ScorerSettings(**settings), "mine", "reward", [Rows("p", columns)], in_process=True)
-    batch = ScoringBatch(prompts, completions, [[7]] * len(prompts), columns, range(4, 4 + len(prompts)), 3, 10)
-    with closing(spec.build(Compute())) as scorer:
-        return scorer.score(batch)
 
 
 @torch.no_grad()

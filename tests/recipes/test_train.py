@@ -68,7 +68,8 @@ import sys, torch
 sys.modules["kleash"] = None
 from transformers import AutoModelForCausalLM, AutoTokenizer
 model = AutoModelForCausalLM.from_pretrained("{run.path}/final")
-assert AutoTokenizer.from_pretrained("{run.path}/final").get_vocab() == AutoTokenizer.from_pretrained("{tiny}").get_vocab()
+after, before = map(AutoTokenizer.from_pretrained, ["{run.path}/final", "{tiny}"])
+assert after.get_vocab() == before.get_vocab()
 logits = model(torch.tensor([{row["prompt_ids"]}])).logits[0, -1]
 print(logits.log_softmax(-1)[{row["completion_ids"][0]}].item())
 """
@@ -143,6 +144,7 @@ EFFECTIVE = {
     **{"ppo.missing_eos_penalty": 1, "ppo.max_approx_kl": 1e-4},
 }
 ONE_VALUE_ONLY = {"ppo.advantage", "ppo.critic"}
+TESTED_ELSEWHERE = {"ppo.critic_from"}
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +163,7 @@ def test_the_list_of_effective_settings_is_complete():
         for section, schema in (("ppo", PPOSettings), ("kl", KLSettings))
         for name in setting_names(schema)
     }
-    assert names <= EFFECTIVE.keys() | ONE_VALUE_ONLY
+    assert names <= EFFECTIVE.keys() | ONE_VALUE_ONLY | TESTED_ELSEWHERE
 
 
 @pytest.mark.parametrize("key", EFFECTIVE)

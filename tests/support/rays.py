@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from kleash.api import load_run
 from kleash.cluster.private_ray import LOOPBACK_ONLY, NO_OUTSIDE_CONTACT, quiet_home
 from support.runs import wait_until
 
@@ -33,6 +34,16 @@ def is_running(process):
 def assert_all_end(processes, seconds=30):
     assert processes
     wait_until(lambda: not any(map(is_running, processes)), "the run's processes to end", seconds)
+
+
+def reaches(driver, out, iteration):
+    """Wait for a run whose output goes to the file `log` beside its folder."""
+
+    def has_reached():
+        assert driver.poll() is None, out.with_name("log").read_text()
+        return (out / "summary.json").exists() and load_run(out).summary["iterations"] >= iteration
+
+    wait_until(has_reached, f"iteration {iteration}")
 
 
 def kill_tree(process):
