@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.errors import InputError
 from .compute import Compute
+from .matmul import onednn_is_faster, use_onednn
 from .source import ModelSource
 
 
@@ -28,6 +29,8 @@ def load_model(
     if missing:
         raise InputError(f"{source.name} has no trained weights for {', '.join(missing[:3])}.")
     _fuse_gelu(model)
+    if compute.device == "cpu" and onednn_is_faster():
+        use_onednn(model)
     # Models stay in eval mode for good: it switches off every kind of dropout, and nothing else.
     return model.to(compute.device).eval()
 
