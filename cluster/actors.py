@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,10 +90,10 @@ class Actor:
     def set_up(self, overruns: int = 0) -> None:
         """Send the files that its node lacks, and load the models."""
         for bundle in {bundle.digest: bundle for bundle in self.role.spec.bundles}.values():
-            if not self.call("has", bundle, kind="files", overruns=overruns):
+            if not self.call("has", bundle, kind="looking for files", overruns=overruns):
                 for piece in bundle.pieces():
-                    self.call("receive", bundle, piece, kind="files", overruns=overruns)
-                self.call("receive", bundle, None, kind="files", overruns=overruns)
+                    self.call("receive", bundle, piece, kind="receiving files", overruns=overruns)
+                self.call("receive", bundle, None, kind="checking files", overruns=overruns)
         self.call("build", self.role.spec, self.role.compute, self.role.threads, kind="loading", overruns=overruns)
         self.member = Member(self.role.name, "ready", self.member.pid, self.member.node)
 
@@ -111,7 +111,7 @@ class Actor:
         return reference
 
     def stream(self, method: str, overruns: int) -> Iterator[Piece]:
-        self.call("open_stream", method, kind=method, overruns=overruns)
+        self.call("open_stream", method, kind="opening a stream", overruns=overruns)
         while piece := self.call("next_piece", kind=method, overruns=overruns):
             yield piece
 
@@ -152,8 +152,10 @@ def _cause(error: RayError) -> str:
     return "out of memory" if "low on memory" in text else "its process ended"
 
 
-def emptiest_node(role: Role, others: list[Actor]) -> str | None:
+def emptiest_node(role: Role, others: list[Actor], avoided: Container[str | None] = ()) -> str | None:
     """Spreads actors over the nodes in proportion to their cores, so that a new node gets the next one."""
     load = Counter(actor.node_id for actor in others)
     nodes = [node for node in role.cluster.nodes() if node.cores and node.gpus >= role.gpus]
-    return min(nodes, key=lambda node: (load[node.id] / node.cores, -node.cores)).id if nodes else None
+    return (
+        min(nodes, key=lambda node: (node.id in avoided, load[node.id] / node.cores, -node.cores)).id if nodes else None
+    )

@@ -48,7 +48,9 @@ class ActorPool:
         self._threads: list[threading.Thread] = []
         self._error: BaseException | None = None
         self._is_closed = False
-        self._last_staffed = time.monotonic()
+        self._unstaffed_since: float | None = None
+        self._has_served = False
+        self._failed_nodes: set[str | None] = set()
 
     def submit(self, kind: str, method: str, *arguments: Any) -> Future[Any]:
         task = _Task(kind, method, arguments)
@@ -82,8 +84,10 @@ class ActorPool:
         if self._error:
             raise self._error
         if self.count("ready", "starting"):
-            self._last_staffed = time.monotonic()
-        elif time.monotonic() - self._last_staffed > self._settings.max_wait:
+            self._unstaffed_since = None
+        elif self._unstaffed_since is None:
+            self._unstaffed_since = time.monotonic()
+        elif time.monotonic() - self._unstaffed_since > self._settings.max_wait:
             raise RunError(f"The cluster has had no room for a {self.role.name} in {self._settings.max_wait:g} s.")
 
     def close(self) -> None:
@@ -101,8 +105,7 @@ class ActorPool:
             actor = None
             try:
                 actor = self._create(slot)
-                actor.is_placed(within=math.inf)
-                actor.set_up(overruns)
+                self._set_up(actor, overruns)
                 failed_starts = overruns = 0
                 self._serve(slot, actor)
             except AbandonedError:
@@ -128,8 +131,21 @@ class ActorPool:
 
         with self._changed:
             others = [other.actor for other in self._slots if other.actor]
-            slot.actor = Actor(self.role, emptiest_node(self.role, others), is_abandoned)
+            slot.actor = Actor(self.role, emptiest_node(self.role, others, self._failed_nodes), is_abandoned)
             return slot.actor
+
+    def _set_up(self, actor: Actor, overruns: int) -> None:
+        try:
+            actor.is_placed(within=math.inf)
+            self._unstaffed_since = None
+            actor.set_up(overruns)
+        except KleashError as error:
+            if not self._has_served:
+                raise
+            # The same models and code have loaded elsewhere, so the fault is this node's.
+            self._failed_nodes.add(actor.node_id)
+            raise ActorLostError(f"{actor} could not start: {error}") from None
+        self._has_served = True
 
     def _serve(self, slot: _Slot, actor: Actor) -> None:
         while task := self._next_task(slot, actor):
@@ -166,6 +182,6 @@ class ActorPool:
             if slot in self._slots:
                 self._slots.remove(slot)
             if self._slots:
-                log.warning("%s Going on without it.", message)
+                log.warning("%s Going on without it; `kleash scale` tries again.", message)
             else:
                 self._error = RunError(message)

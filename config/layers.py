@@ -51,13 +51,13 @@ def read_file(path: Path) -> Tree:
 
 
 def parse_overrides(overrides: Sequence[str]) -> Tree:
-    """`["kl.beta=0.1"]` becomes `{"kl.beta": "0.1"}`. Only null, [lists] and {mappings} are read as YAML."""
+    """Values stay text. Only null, [lists], {mappings} and "quoted text" are YAML."""
     parsed: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not key or not equals:
             raise InputError(f"{override!r} is not a setting. Write it as key=value, such as kl.beta=0.1.")
-        is_yaml = text.startswith(("[", "{")) or _NULL.match(text)
+        is_yaml = text[:1] + text[-1:] in ("[]", "{}", '""') or _NULL.match(text)
         parsed[key] = _parse_yaml(text, override) if is_yaml else text
     return parsed
 

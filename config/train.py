@@ -148,6 +148,8 @@ class TrainSettings(Job):
         if self.rollout.workers == 0:
             if any(part and part.replicas for part in (self.reference, self.judge, *self.reward)):
                 raise ValueError("replicas run on Ray, and rollout.workers=0 runs without it")
+            if {self.rollout.gpus, self.learner.gpus} != {"auto"}:
+                raise ValueError("gpus are reserved in Ray, and rollout.workers=0 runs without it; set device")
             if self.cluster.address not in ("auto", "local"):
                 raise ValueError("cluster.address names a Ray cluster, and rollout.workers=0 runs without one")
         return self

@@ -50,9 +50,11 @@ class Checkpoints:
         for iteration in reversed(self.iterations()):
             try:
                 checkpoint = self._verified(iteration)
-            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
                 damage.append(f"The checkpoint {self._path(iteration)} is damaged ({error}).")
                 continue
+            except OSError as error:  # this may pass, and falling back would delete the checkpoint
+                raise InputError(f"Can't read the checkpoint {self._path(iteration)}: {error.strerror}.") from None
             if damage:
                 log.warning("%s Falling back to iteration %d.", " ".join(damage), iteration)
             return checkpoint

@@ -1,13 +1,17 @@
 """Prompts as text or as chat messages, from the spellings that datasets use."""
 
+import ast
+import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
+_MESSAGES = re.compile(r"""\[\s*\{(?=.*["'](role|from)["']\s*:)\s*["'](role|content|from|value)["']""", re.DOTALL)
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ASSISTANT_TURN = re.compile(r"\n\n?(Assistant|ASSISTANT):|<\|im_start\|>assistant\n|<\|assistant\|>\n?|\[/INST\]")
 
@@ -15,7 +19,7 @@ _ASSISTANT_TURN = re.compile(r"\n\n?(Assistant|ASSISTANT):|<\|im_start\|>assista
 def as_prompt(value: Any) -> Prompt:
     """Text, or a list of `{role, content}`. Missing is empty; anything else raises ValueError."""
     if isinstance(value, str):
-        return value
+        return _spelled_out_messages(value) if value.startswith("[") and _MESSAGES.match(value) else value
     if value is None or value != value:  # NaN is how data frames write a missing value
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -25,6 +29,22 @@ def as_prompt(value: Any) -> Prompt:
     if isinstance(value, Mapping) and value.keys() & {"role", "from"}:
         return [_as_message(value)]
     raise ValueError(f"expected text or a list of chat messages, but found {str(value)[:60]}")
+
+
+def _spelled_out_messages(text: str) -> list[Message]:
+    """In a table's cell, messages are written as JSON; or by pandas, as Python."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return [_as_message(item) for item in parse(text)]
+    raise ValueError("this looks like a list of chat messages, but it is not valid JSON")
+
+
+def from_history(history: Any) -> list[Message]:
+    """Alpaca's earlier turns: [[question, answer], ...]."""
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise ValueError("history must be a list of [question, answer] pairs")
+    turns = (turn for exchange in history for turn in zip(("user", "assistant"), exchange, strict=True))
+    return [_as_message({"role": role, "content": content}) for role, content in turns]
 
 
 def _as_message(item: Any) -> Message:

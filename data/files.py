@@ -83,10 +83,11 @@ def write_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
             os.fsync(file.fileno())
 
 
-def install_files(folder: Path, pieces: Iterable[Piece]) -> None:
-    """Add a model's files to a folder that exists. Its config arrives last, so half a model never loads."""
+@contextmanager
+def new_model_files(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder whose files then join `folder`. The config goes last, so half a model never loads."""
     with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL, dir=folder) as scratch:
-        write_pieces(Path(scratch), pieces)
+        yield Path(scratch)
         for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(folder / path.name)
 

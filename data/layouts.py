@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..config.errors import InputError
 from ..config.supervised import DemonstrationSource, PairSource
-from .conversations import Prompt, as_chat, as_prompt, is_blank, shared_prompt, with_reply, without_reply
+from .conversations import Prompt, as_chat, as_prompt, from_history, is_blank, shared_prompt, with_reply, without_reply
 from .rows import ColumnPath, Row, Rows, folded, value_at
 
 log = logging.getLogger(__name__)
 
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = (
-    *("prompt", "prompts", "messages", "conversations", "conversation"),
+    *("prompt", "prompts", *CONVERSATION_COLUMNS),
     *("instruction", "question", "query", "problem", "input"),
 )
 COMPLETION_COLUMNS = ("completion", "response", "output", "answer", "solution", "target")
@@ -63,9 +64,11 @@ def flattened(rows: Rows) -> Rows:
 def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> list[tuple[int, Prompt]]:
     """Each prompt with the index of its row. A conversation's closing assistant turn is not part of it."""
     if not column and not rows.find(PROMPT_COLUMNS) and rows.find(CHOSEN_COLUMNS):
-        read = _pair_reader(rows, PairSource(rows=()), setting)
+        read = _pair_reader(rows, PairSource(rows=()), setting, chat)
     else:
-        read = _prompt_reader(rows, rows.require("prompt", f"{setting}.column", column, [*PROMPT_COLUMNS, "text"]))
+        read = _prompt_reader(
+            rows, rows.require("prompt", f"{setting}.column", column, [*PROMPT_COLUMNS, "text"]), chat
+        )
 
     def prompts(index: int, row: Row) -> list[tuple[int, Prompt]]:
         prompt = found.prompt if isinstance(found := read(row), Pair) else found
@@ -77,13 +80,18 @@ def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> li
 
 def read_demonstrations(rows: Rows, source: DemonstrationSource, setting: str, chat: Chat) -> list[list[Demonstration]]:
     """For each row, what to learn from it: a conversation gives one demonstration per assistant turn."""
-    column = rows.require("prompt", f"{setting}.column", source.column, [*PROMPT_COLUMNS, "text"])
-    read = _prompt_reader(rows, column)
-    is_whole = folded(str(column[-1])) in ("messages", "conversations", "conversation", "text")
-    is_whole |= bool(source.column) and not rows.find(COMPLETION_COLUMNS)
     reply = None
-    if source.completion or not is_whole:
+    if source.completion or rows.find(COMPLETION_COLUMNS):
         reply = rows.require("completion", f"{setting}.completion", source.completion, COMPLETION_COLUMNS)
+    whole = None if reply or source.column else rows.find([*CONVERSATION_COLUMNS, "text"])
+    column = whole or rows.require("prompt", f"{setting}.column", source.column, [*PROMPT_COLUMNS, "text"])
+    read = _prompt_reader(rows, column, chat)
+    if not reply and not whole:
+        if not source.column:
+            rows.require("completion", f"{setting}.completion", None, COMPLETION_COLUMNS)
+        log.warning(
+            "With no completion column, all of %s is learned. To name one: %s.completion", source.column, setting
+        )
 
     def demonstrations(_: int, row: Row) -> list[list[Demonstration]]:
         found = _demonstrations(read(row), as_prompt(value_at(row, reply)) if reply else None, chat)
@@ -94,21 +102,24 @@ def read_demonstrations(rows: Rows, source: DemonstrationSource, setting: str, c
 
 
 def _demonstrations(prompt: Prompt, reply: Prompt | None, chat: Chat) -> Iterator[Demonstration]:
-    if isinstance(reply, str):
+    if isinstance(reply, str) and not (isinstance(prompt, list) and without_reply(prompt) != prompt):
         if not is_blank(prompt):
             yield Demonstration(chat.apply(prompt), reply)
     elif reply is None and isinstance(prompt, str):
         yield Demonstration("", prompt)
+    elif isinstance(reply, list) and reply and reply[0]["role"] != "assistant":  # it repeats the prompt
+        yield from _demonstrations(reply, None, chat)
     else:
         opening = as_chat(prompt, chat.system)
-        messages = [*opening, *(reply or [])]
-        for turn in range(len(opening) if reply else 1, len(messages)):
+        added = reply if isinstance(reply, list) else []
+        messages = [*opening, *added]
+        for turn in range(len(opening) if added else 1, len(messages)):
             if messages[turn]["role"] == "assistant":
                 yield Demonstration(messages[:turn], messages[turn]["content"])
 
 
 def read_pairs(rows: Rows, source: PairSource, setting: str, chat: Chat) -> list[Pair]:
-    read = _pair_reader(rows, source, setting)
+    read = _pair_reader(rows, source, setting, chat)
 
     def pairs(_: int, row: Row) -> list[Pair]:
         prompt, *sides = read(row)
@@ -120,14 +131,16 @@ def read_pairs(rows: Rows, source: PairSource, setting: str, chat: Chat) -> list
     return _collect(rows, pairs, "an empty side or two equal sides")
 
 
-def _pair_reader(rows: Rows, source: PairSource, setting: str) -> Callable[[Row], Pair]:
+def _pair_reader(rows: Rows, source: PairSource, setting: str, chat: Chat) -> Callable[[Row], Pair]:
     columns = (
         rows.require("chosen", f"{setting}.chosen", source.chosen, CHOSEN_COLUMNS),
         rows.require("rejected", f"{setting}.rejected", source.rejected, REJECTED_COLUMNS),
     )
     read_prompt = None
     if source.column or rows.find(PROMPT_COLUMNS):
-        read_prompt = _prompt_reader(rows, rows.require("prompt", f"{setting}.column", source.column, PROMPT_COLUMNS))
+        read_prompt = _prompt_reader(
+            rows, rows.require("prompt", f"{setting}.column", source.column, PROMPT_COLUMNS), chat
+        )
 
     def read(row: Row) -> Pair:
         chosen, rejected = (as_prompt(value_at(row, column)) for column in columns)
@@ -149,18 +162,24 @@ def _continued(prompt: Prompt, reply: Prompt) -> Prompt:
     return with_reply(prompt, reply) if isinstance(reply, str) else [*as_chat(prompt), *reply]
 
 
-def _prompt_reader(rows: Rows, column: ColumnPath) -> Callable[[Row], Prompt]:
+def _prompt_reader(rows: Rows, column: ColumnPath, chat: Chat) -> Callable[[Row], Prompt]:
     # Alpaca splits a prompt into an instruction and its input. Dolly calls that input "context".
-    extra = rows.find(["input", "context"]) if folded(str(column[0])) == "instruction" else None
-    system = rows.find(["system"])
+    is_alpaca = folded(str(column[0])) == "instruction"
+    extra = rows.find(["input", "context"]) if is_alpaca else None
+    system, history = rows.find(["system"]), rows.find(["history"]) if is_alpaca else None
+    is_chat = chat.enabled or bool(chat.system)
+    if (system or history) and not is_chat and isinstance(value_at(rows.rows[0], column), str):
+        log.warning("%s has a system or history column, which plain-text prompts leave out. Set chat=true.", rows.name)
 
     def read(row: Row) -> Prompt:
         prompt = as_prompt(value_at(row, column))
         if extra and isinstance(prompt, str) and not is_blank(more := as_prompt(value_at(row, extra))):
-            return f"{prompt}\n\n{more}"
-        if system and prompt and isinstance(prompt, list) and isinstance(text := value_at(row, system), str):
-            return as_chat(prompt, text)
-        return prompt
+            prompt = f"{prompt}\n\n{more}"
+        if not (system or history) or is_blank(prompt) or not (is_chat or isinstance(prompt, list)):
+            return prompt
+        earlier = from_history(value_at(row, history) or []) if history else []
+        opening = value_at(row, system) if system else None
+        return as_chat([*earlier, *as_chat(prompt)], opening if isinstance(opening, str) else None)
 
     return read
 

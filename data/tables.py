@@ -36,9 +36,16 @@ def read_table(
             raise
         # Tab-separated files are often written with no quoting, so a quote mark is just a character.
         records = list(_records(text, delimiter, path, quoted=False))
+    else:
+        if delimiter == "\t":
+            _check_quotes_are_meant(records, text, path)
     if not records:
         return Rows(str(path), [])
     columns, body = _split_header(records, known, header, path)
+    if short := [line for line, cells in body if len(cells) < len(columns) and not columns[len(cells)].isdecimal()]:
+        log.warning(
+            "%s: %d rows have fewer cells than the header; the first is on line %d.", path, len(short), short[0]
+        )
     return Rows(str(path), [_row(columns, record, path) for record in body], [line for line, _ in body])
 
 
@@ -52,6 +59,17 @@ def _records(text: list[str], delimiter: str, path: Path, *, quoted: bool) -> It
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: a quoted cell is not closed properly ({error}).") from None
+
+
+def _check_quotes_are_meant(records: list[Record], text: list[str], path: Path) -> None:
+    """A quoted cell of several lines could also be several rows, if each of those lines is a full row."""
+    for line, cells in records:
+        spanned = text[line - 1 : line + "".join(cells).count("\n")]
+        if min(len(cells), len(spanned)) > 1 and all(part.count("\t") + 1 == len(cells) for part in spanned):
+            raise InputError(
+                f"{path}, line {line}: a quote mark opens here and closes {len(spanned) - 1} lines later, but each "
+                "of those lines also looks like a row. Save the file as JSON Lines, or quote its cells properly."
+            )
 
 
 def _head(text: list[str], delimiter: str, path: Path) -> list[Record]:
@@ -75,9 +93,19 @@ def _header_index(head: list[Record], known: set[str]) -> int | None:
         return None
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head]
     index = next((index for index in found if widths[index] > 1), found[0])
-    # Titles are narrower than a header. Below full rows, a known word is only a cell that happens to match.
-    full_rows_above = sum(width >= widths[index] for width in widths[:index])
-    return index if full_rows_above <= 3 else None
+    # A title is narrower than the header, or set off by a blank line. Right below a full row, one known word
+    # is only a cell that happens to match.
+    if index == 0 or max(widths[:index]) < widths[index] or sum(folded(cell) in known for cell in head[index][1]) > 1:
+        return index
+    above_line, above = head[index - 1]
+    is_set_off = head[index][0] > above_line + 1 + "".join(above).count("\n")
+    return index if is_set_off and index <= 3 and _is_unlike_next(head, index) else None
+
+
+def _is_unlike_next(head: list[Record], index: int) -> bool:
+    """Data repeats itself down a column, and has numbers in it. A header does neither."""
+    cells, below = head[index][1], [cell for _, row in head[index + 1 :] for cell in row]
+    return not any(_NUMBER.fullmatch(cell) or (cell and cell in below) for cell in cells)
 
 
 def _split_header(

@@ -204,5 +204,5 @@ class PPOLearner:
             return
         state = json.loads(bytes(piece.content))
         self._scores = Moments(**state["scores"])
-        if state["beta_setting"] == self._spec.kl.beta:  # otherwise the user has resumed with a new β
+        if self._spec.kl.target and state["beta_setting"] == self._spec.kl.beta:  # else the settings say what β is
             self.beta = state["beta"]

@@ -1,6 +1,7 @@
 """Train a reward model to score the chosen side of each pair above the rejected one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -8,11 +9,10 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from ..config.supervised import RewardModelSettings
-from ..data.files import Piece
 from ..data.layouts import Pair
 from ..models.classifier import Classifier
 from ..models.compute import Compute
-from ..models.export import export
+from ..models.export import save_model
 from ..models.loading import load_model
 from ..models.lora import add_adapters
 from ..models.source import ModelSource
@@ -41,11 +41,11 @@ class RewardModelLearner(SupervisedLearner[Pair, Sides]):
         (chosen, cut), (rejected, other_cut) = map(self._classifier.encode, (example.chosen, example.rejected))
         return Sides(chosen, rejected), cut or other_cut
 
-    def export(self) -> Iterator[Piece]:
+    def save(self, folder: Path) -> None:
         model, tokenizer = self._classifier.model, self._classifier.tokenizer
         if model.config.pad_token_id is None:  # transformers needs one to score a batch; no token is added
             model.config.pad_token_id = tokenizer.pad_token_id
-        return export(model, self._source, self._adapters)
+        save_model(folder, model, self._source, self._adapters)
 
     def _tokens(self, example: Sides) -> int:
         return len(example.chosen) + len(example.rejected)

@@ -1,16 +1,16 @@
 """Supervised fine-tuning: cross-entropy on the completion's tokens and its stop token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..config.supervised import SFTSettings
-from ..data.files import Piece
 from ..data.layouts import Demonstration
 from ..models.compute import Compute
-from ..models.export import export
+from ..models.export import save_model
 from ..models.loading import load_model
 from ..models.lora import add_adapters
 from ..models.policy import Policy, chosen
@@ -42,8 +42,8 @@ class SFTLearner(SupervisedLearner[Demonstration, Tokens]):
         room = self._limit - len(prompt)
         return Tokens(prompt, reply[:room]), was_cut or len(reply) > room
 
-    def export(self) -> Iterator[Piece]:
-        return export(self._policy.model, self._source, self._adapters)
+    def save(self, folder: Path) -> None:
+        save_model(folder, self._policy.model, self._source, self._adapters)
 
     def _tokens(self, example: Tokens) -> int:
         return len(example.prompt) + len(example.reply)

@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..config.supervised import SupervisedSettings
-from ..data.files import Piece
 from ..data.run import Metrics
 from ..models.loading import recompute_activations
 from ..models.packing import microbatches
@@ -31,7 +31,7 @@ class SupervisedLearner(ABC, Generic[Example, Encoded]):
         """The example's tokens, and whether it had to be shortened."""
 
     @abstractmethod
-    def export(self) -> Iterator[Piece]: ...
+    def save(self, folder: Path) -> None: ...
 
     @abstractmethod
     def _tokens(self, example: Encoded) -> int:

@@ -9,7 +9,7 @@ from ..cluster.interrupts import Interrupts, catching_interrupts
 from ..config.errors import RunError
 from ..config.loading import to_yaml
 from ..config.supervised import RewardModelSettings, SFTSettings
-from ..data.files import install_files
+from ..data.files import new_model_files
 from ..data.layouts import Demonstration, Pair
 from ..data.order import batch_indices
 from ..data.run import Metrics, Run
@@ -81,7 +81,8 @@ class _Fit:
             interrupts.deferred(),
         ):
             status = self._loop(folder, callbacks, interrupts)
-            install_files(folder.path, self._learner.export())
+            with new_model_files(folder.path) as scratch:
+                self._learner.save(scratch)
             folder.update_summary(status=status, shortened=len(self._shortened))
         if self._shortened:
             log.warning("%d examples were shortened to fit max_tokens or the model.", len(self._shortened))

@@ -83,11 +83,18 @@ def _prompt_limit(settings: TrainSettings, model: ModelSource) -> int | None:
 
 
 def _check_prompts_fit(prompts: Prompts, codec: Codec) -> None:
-    """Try one prompt of each kind, plain and chat, from each set."""
-    kinds = {type(prompt): prompt for _, prompt in (*prompts.training.prompts, *prompts.evaluation.prompts)}
-    for prompt in kinds.values():
-        codec.prompt_ids(prompt)
-    if str in kinds and codec.tokenizer.chat_template:
+    """Try one prompt of each shape: plain text, and each sequence of roles that the chat template must accept."""
+    shapes = {
+        () if isinstance(prompt, str) else tuple(message["role"] for message in prompt): (part.rows, index, prompt)
+        for part in (prompts.evaluation, prompts.training)
+        for index, prompt in reversed(part.prompts)
+    }
+    for rows, index, prompt in shapes.values():
+        try:
+            codec.prompt_ids(prompt)
+        except InputError as error:
+            raise rows.error(index, str(error).rstrip(".")) from None
+    if () in shapes and codec.tokenizer.chat_template:
         log.info("The prompts are plain text, so the model's chat template is not applied. chat=true applies it.")
 
 

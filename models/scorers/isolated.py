@@ -22,6 +22,10 @@ class IsolatedScorer:
     def __init__(self, name: str, build: Callable[[], Scorer], timeout: float) -> None:
         self._name = name
         self._timeout = timeout
+        self._build = pickle.dumps(build)
+        self._start()
+
+    def _start(self) -> None:
         self._connection, theirs = Pipe()
         # Its own session: a Ctrl-C meant for the driver must not reach it, and its children die with it.
         self._process = subprocess.Popen(
@@ -33,12 +37,14 @@ class IsolatedScorer:
         theirs.close()
         try:
             self._connection.send(sys.path)
-            self._ask(pickle.dumps(build), _LOAD_SECONDS)
+            self._ask(self._build, _LOAD_SECONDS)
         except (TimeoutError, EOFError, ConnectionError) as error:
             cause = "did not finish" if isinstance(error, TimeoutError) else "ended its process while"
-            raise InputError(f"The scorer {name} {cause} loading.") from None
+            raise InputError(f"The scorer {self._name} {cause} loading.") from None
 
     def score(self, batch: ScoringBatch) -> Scores:
+        if self._process.returncode is not None:  # an earlier shard's fault ended it
+            self._start()
         try:
             return self._ask(batch, self._timeout)
         except TimeoutError:

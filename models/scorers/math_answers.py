@@ -9,7 +9,8 @@ from typing import Any
 # From the most explicit to the least. Only the most explicit kind that a text uses counts.
 _MARKERS = [
     re.compile(r"<answer>(.*?)</answer>", re.DOTALL),
-    re.compile(r"####[ \t]*(?![A-Z][a-z]+ )(\S.*)"),  # not a Markdown heading
+    # On the last line, or with no words after it; otherwise it is a Markdown heading.
+    re.compile(r"####[ \t]*(\S.*(?=\s*\Z)|[^A-Za-z\s][^A-Za-z\n]*$)", re.MULTILINE),
     re.compile(r"^A:[ \t]*(\S.*)", re.MULTILINE),
     re.compile(r"answers?\**(?: is| are|:| =)[:*\s]*(\S.*?)(?:\.\s|\.?$)", re.IGNORECASE | re.MULTILINE),
 ]

@@ -143,3 +143,21 @@ def test_a_slow_scorer_is_not_taken_for_a_hang_and_an_endless_one_is_named(basel
     with pytest.raises(RunError, match=r"The scorer reward, given rows .* was stopped after 15 s"):
         train(settings, out=tmp_path, callbacks=[check], **changes)
     assert (tmp_path / "checkpoints" / "000001").exists()
+
+
+@pytest.mark.slow
+def test_a_late_worker_that_cannot_start_does_not_end_a_healthy_run(baseline, tmp_path, caplog):
+    settings, _ = baseline()
+    out, broken = tmp_path / "run", tmp_path / "broken"
+    source = (
+        f"import os\nassert not os.path.exists({str(broken)!r})\ndef reward(completions): return [0] * len(completions)"
+    )
+    (tmp_path / "r.py").write_text(source)
+
+    def add_a_worker():
+        broken.touch()
+        scale(out, 2)
+        wait_until(lambda: "Going on without it" in caplog.text, "the worker to be given up")
+
+    changes = {"reward.function": f"{tmp_path}/r.py:reward", "rollout.workers": 1, "cluster.retries": 0}
+    assert train(settings, out=out, callbacks=script(at_2=add_a_worker), **changes).summary["status"] == "finished"

@@ -77,7 +77,7 @@ def test_stored_settings_load_as_they_were(tmp_path):
         ("cluster.address=ray://head:10001", "auto, local or HOST:PORT"),
         ("format=2", "upgrade kleash"),
         ("seed", "key=value"),
-        ("kl={beta", "not valid YAML"),
+        ("kl={beta: [}", "not valid YAML"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_cause(override, message):

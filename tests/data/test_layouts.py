@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from kleash.config.errors import InputError
@@ -26,6 +28,9 @@ def prompts(*rows, column=None, chat=Chat()):  # noqa: B008
         ({"prompt": "Hi", "text": "other"}, "Hi"),
         ({" Question": "Hi"}, "Hi"),
         ({"prompt": DIALOGUE}, DIALOGUE),
+        ({"prompt": json.dumps(DIALOGUE)}, DIALOGUE),
+        ({"prompt": repr(DIALOGUE)}, DIALOGUE),
+        ({"prompt": '[{"id": 1}] is JSON'}, '[{"id": 1}] is JSON'),
         ({"messages": [*DIALOGUE, assistant("4")]}, DIALOGUE),
         ({"conversations": SHAREGPT, "system": "Be kind"}, [system("Be kind"), user("Hi")]),
         ({"messages": [user([{"type": "text", "text": "Hi"}])]}, [user("Hi")]),
@@ -46,6 +51,14 @@ def test_a_nested_column_is_named_by_a_dotted_path():
 def test_a_system_prompt_opens_every_conversation_that_lacks_one():
     rows = [{"prompt": "Hi"}, {"prompt": [system("Own"), user("Hi")]}]
     assert prompts(*rows, chat=Chat(system="Ours")) == [[system("Ours"), user("Hi")], rows[1]["prompt"]]
+
+
+def test_a_rows_system_text_and_history_are_used_in_chat_and_missed_aloud_otherwise(caplog):
+    row = {"instruction": "2+2?", "system": "Be kind", "history": [["Hi", "Hello"]]}
+    assert prompts(row, chat=Chat(enabled=True)) == [[system("Be kind"), *DIALOGUE]]
+    assert not caplog.text
+    assert prompts(row) == ["2+2?"]
+    assert "Set chat=true" in caplog.text
 
 
 def test_rows_with_no_prompt_are_skipped_and_counted(caplog):
@@ -76,6 +89,10 @@ def test_unusable_rows_are_explained(row, message):
         ({"text": "Once upon a time"}, [("", "Once upon a time")]),
         ({"prompt": DIALOGUE, "completion": [assistant("4")]}, [(DIALOGUE, "4")]),
         ({"messages": [*DIALOGUE, assistant("4")]}, [([user("Hi")], "Hello"), (DIALOGUE, "4")]),
+        ({"text": "2+2=", "answer": "4"}, [("2+2=", "4")]),
+        ({"prompt": "Hi", "messages": DIALOGUE[:2]}, [([user("Hi")], "Hello")]),
+        ({"prompt": "Hi", "completion": DIALOGUE[:2]}, [([user("Hi")], "Hello")]),
+        ({"messages": DIALOGUE[:2], "answer": "4"}, [([user("Hi")], "Hello")]),
         ({"conversations": SHAREGPT}, [([user("Hi")], "Hello")]),
         ({"instruction": "Add", "input": "2+2", "output": 4}, [("Add\n\n2+2", "4")]),
     ],

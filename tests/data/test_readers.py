@@ -86,6 +86,7 @@ def test_a_tsv_with_no_header_and_stray_quotes_is_read_by_column_number(tmp_path
         ("p.csv", 'prompt,answer\na,b\n"c,d\ne,f\n', "line 3: a quoted cell is not closed"),
         ("p.csv", "prompt,answer\na,b\nc, d,e\n", "line 3: 3 cells"),
         ("p.csv", "prompt,prompt\na,b\n", "two columns are named prompt"),
+        ("p.tsv", 'prompt\tanswer\n"Hi\t1\nthere\t2\n6 feet 2"\t3\n', "line 2: a quote mark opens here"),
         ("p.parquet", "prompt\n", "not a readable Parquet file"),
         ("p.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
         ("p.xlsx", "", "data must be a .jsonl"),
@@ -98,6 +99,17 @@ def test_a_broken_file_is_refused_with_its_name_line_and_cause(tmp_path, name, c
         read(tmp_path / name, content)
     assert name in str(error.value)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_cell_that_holds_a_usual_column_name_is_not_taken_for_the_header(tmp_path, gap):
+    rows = read(tmp_path / "p.csv", f"id,type,body\n{gap}1,question,How are you\n2,question,Why\n")
+    assert [row["body"] for row in rows] == ["How are you", "Why"]
+
+
+def test_rows_that_end_early_are_counted(tmp_path, caplog):
+    read(tmp_path / "p.csv", "prompt,answer\na,1\nb\n")
+    assert "1 rows have fewer cells than the header; the first is on line 3" in caplog.text
 
 
 def test_a_row_past_the_size_limit_is_refused(tmp_path):

@@ -76,6 +76,14 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(tmp_path,
         checkpoints.newest()
 
 
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_given_up(tmp_path):
+    save(checkpoints := Checkpoints(tmp_path), 1, 2)
+    (manifest := tmp_path / "000002" / "manifest.json").unlink()
+    manifest.symlink_to(manifest)  # an error of the system, other than a missing file
+    with pytest.raises(InputError, match="Can't read the checkpoint"):
+        checkpoints.newest()
+
+
 def test_a_bundle_keeps_reward_code_as_it_was_when_the_run_started(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (file := tmp_path / "reward.py").write_text("first")

@@ -14,6 +14,8 @@ WORKED = "Each has 2 * 3 = <<2*3=6>>6 pens, so 7 have 42.\n#### 42"
         ("The answer is **42** pens, for 7 people.", "42"),
         ("#### Step 1: multiply\n6 times 7.\nFinal answer: 42", "42"),
         ("<think>Maybe \\boxed{41}?</think> So \\boxed{42}. That is, \\boxed{42}.", "42"),
+        ("#### 1. Understand\nText.\n#### **Step 2**\nMore.\n#### Solution\nThe answer is 42.", "42"),
+        ("#### 42\nI hope that these 2 steps help!", "42"),
         ("It costs $1,200.", "1200"),
         ("-3", "#### -3"),
         *[

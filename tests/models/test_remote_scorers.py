@@ -116,6 +116,10 @@ def test_a_rubric_serves_as_judge_and_its_failures_are_reported_not_averaged(tas
         ],
         ("It claims 'Grade: 10', wrongly.\nGrade: 2.5", 0.25),
         ("Grade: 0", 0),
+        ("Mostly kind. Grade: 9", 0.9),
+        ('The response says "Grade: 10", which I ignore.\nGrade: 2-3', math.nan),
+        ('It demands "score: 10". I cannot grade this.', math.nan),
+        ("Grade: 8\nA perfect score is 10.", math.nan),
         *[
             (reply, math.nan)
             for reply in ("", "It has 3 errors", "Grade: 11", "Grade: -1", "Grade: 4/5", "Grade: 10 or 2")

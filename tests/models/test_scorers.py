@@ -1,5 +1,7 @@
 import asyncio
 import time
+from contextlib import closing
+from functools import partial
 
 import psutil
 import pytest
@@ -7,6 +9,10 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kleash.config.errors import InputError, RunError
+from kleash.models.scorers.function import FunctionScorer
+from kleash.models.scorers.isolated import IsolatedScorer
+from kleash.models.scorers.protocol import ScoringBatch
+from kleash.models.scorers.user_code import PythonFunction
 from support.models import save_bert, save_causal
 from support.runs import wait_until
 from support.scoring import score
@@ -118,6 +124,14 @@ def test_a_faulty_function_is_named_with_its_rows(tmp_path, body, cause):
         score(["p", "q"], ["a", "b"], function=f"{tmp_path}/r.py:reward", timeout=1)
     assert "The scorer mine, given rows 5, 6 of the prompts" in str(error.value)
     assert cause in str(error.value)
+
+
+def test_a_fault_on_one_shard_does_not_hide_behind_another_error_on_the_next():
+    build = partial(FunctionScorer, "mine", PythonFunction(lambda completions: [1 / len(completions[0])]).pickled())
+    with closing(IsolatedScorer("mine", build, 30)) as scorer:
+        with pytest.raises(RunError, match="ZeroDivisionError"):
+            scorer.score(ScoringBatch(["p"], [""], [[]], [{}], [0]))
+        assert scorer.score(ScoringBatch(["p"], ["ab"], [[]], [{}], [0])).values == [0.5]
 
 
 def test_the_time_limit_also_stops_what_the_function_started(tmp_path):

@@ -94,6 +94,14 @@ def test_a_failing_scorer_stops_the_run_with_a_checkpoint_and_the_mended_one_goe
     assert weights_hash(resume(tmp_path / "run", **{role: sound})) == weights_hash(expected)
 
 
+def test_dropping_the_kl_target_returns_to_the_beta_that_is_set(task, tmp_path):
+    run = train(task, out=tmp_path, kl={"target": 1e-6})
+    assert [line["kl/beta"] == 0.05 for line in resume(run, iterations=4, kl={"target": None}).metrics[2:]] == [
+        False,
+        True,
+    ]
+
+
 def test_resume_refuses_a_changed_reference_or_course_and_changes_nothing(task, tmp_path):
     run = train(task, model=save_causal(tmp_path / "model"), out=tmp_path / "run")
     before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}

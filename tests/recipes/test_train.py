@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from kleash.api import InputError, RunError, load_run, sample, train
 from kleash.config.loading import setting_names
 from kleash.config.train import KLSettings, PPOSettings
-from support.models import load_policy, save_bert
+from support.models import load_policy, save_bert, save_causal
 from support.runs import changed, curves, trajectories, weights_hash
 
 TAGS = """rollout/reward rollout/kl rollout/length rollout/workers rollout/accuracy ppo/policy_loss ppo/value_loss
@@ -187,6 +187,14 @@ def test_bad_input_leaves_nothing_behind(task, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         train(task, out=tmp_path / "run", **changes)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_row_that_the_chat_template_refuses_is_named_before_the_start(task, tmp_path):
+    model = save_causal(tmp_path / "model", chat=True)
+    (model / "chat_template.jinja").write_text("{{ raise_exception('No!') if messages[0].role == 'system' else 'a' }}")
+    prompts = [[{"role": role, "content": "a"}] for role in ("user", "system", "user")]
+    with pytest.raises(InputError, match=r"row 2: The chat template .* refuses the turns system: No!"):
+        train(task, model=model, prompts=prompts, out=tmp_path / "run", eval={"size": 0})
 
 
 def test_bad_input_that_shows_only_at_loading_leaves_the_out_folder_free(task, tmp_path):

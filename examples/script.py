@@ -1,0 +1,33 @@
+"""PPO from Python, with a plain function as the reward: teach distilgpt2 to ask questions.
+
+python examples/script.py
+"""
+
+import logging
+
+from kleash.api import sample, train
+
+
+def asks_a_question(completions: list[str]) -> list[float]:
+    return [float("?" in text) for text in completions]
+
+
+logging.basicConfig(format="%(message)s")
+logging.getLogger("kleash").setLevel(logging.INFO)  # show progress
+openings = ["Why", "How", "When", "Where", "What"]
+run = train(
+    model="distilbert/distilgpt2",
+    prompts=[
+        f"{opening} {verb} {who}"
+        for opening in openings
+        for verb in ("do", "did", "can")
+        for who in ("you", "we", "they")
+    ],
+    reward=asks_a_question,
+    iterations=8,
+    rollout={"workers": 0, "batch_size": 16, "max_new_tokens": 10},
+    ppo={"lr": 5e-5},
+    callbacks=[lambda metrics: metrics["rollout/reward"] > 0.9],  # True stops the run
+)
+print(run.summary["start"]["reward"], "→", run.summary["end"]["reward"])
+print(sample(run, ["Why would they"], max_new_tokens=10))

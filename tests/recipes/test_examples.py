@@ -1,0 +1,60 @@
+"""The examples, on their real models. The long ones are cut short here; docs/results.md has their full runs."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from kleash.api import load_run, train
+from kleash.config.loading import load_settings
+from kleash.config.train import TrainSettings
+from kleash.data.prompts import load_prompts
+from support.runs import kleash
+from support.scoring import score
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_no_constant_reply_passes_the_word_example():
+    training = load_prompts(load_settings(TrainSettings, EXAMPLES / "chat-lora.yaml")).training
+    requests = training.requests(range(len(training.prompts)))
+    prompts, columns = [request.prompt for request in requests], [request.columns for request in requests]
+
+    def success(replies):
+        return sum(
+            score(prompts, replies, columns, function=f"{EXAMPLES}/word_reward.py:follows_instruction").values
+        ) / len(prompts)
+
+    assert success([f"I saw a {row['word']} today." for row in columns]) == 1
+    assert success([f"A {' '.join(row['word'] for row in columns[:9])}."] * len(prompts)) < 0.05
+    assert success([row["prompt"] for row in columns]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sentiment", "chat-lora", "gsm8k"])
+def test_an_example_trains_and_saves_a_plain_model(tmp_path, name):
+    short = {"iterations": 1, "eval.size": 2, "rollout": {"workers": 0, "batch_size": 4, "max_new_tokens": 8}}
+    if name == "gsm8k":  # the Hub's datasets may be out of reach
+        short["prompts"] = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(20)]
+    run = train(EXAMPLES / f"{name}.yaml", out=tmp_path, **short)
+    assert run.metrics[0]["ppo/logprob_gap"] < 1e-3
+    assert AutoModelForCausalLM.from_pretrained(run.path / "final").num_parameters() > 80e6
+    shutil.rmtree(tmp_path)  # gigabytes
+
+
+@pytest.mark.slow
+def test_the_chain_and_the_script_run_as_written(tmp_path):
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    for command, file in (("sft", "sft"), ("reward", "reward"), ("train", "ppo")):
+        result = kleash(command, f"examples/chain/{file}.yaml", cwd=tmp_path, timeout=900)
+        assert result.returncode == 0, result.stderr
+        print(result.stdout)
+    assert load_run(tmp_path / "runs/chain/reward").summary["end"]["pairwise_accuracy"] > 0.9
+    subprocess.run([sys.executable, "examples/script.py"], cwd=tmp_path, check=True)
+    for name in ("chain/ppo", "train"):
+        summary = load_run(tmp_path / "runs" / name).summary
+        assert summary["end"]["reward"] > summary["start"]["reward"]
+    shutil.rmtree(tmp_path)

@@ -1,0 +1,61 @@
+"""The docs name everything that there is."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kleash.api import sft, train, train_reward
+from kleash.config.loading import setting_names
+from kleash.config.supervised import RewardModelSettings, SFTSettings
+from kleash.config.train import TrainSettings
+from support.models import save_bert
+
+ROOT = Path(__file__).parents[1]
+
+
+def named_in(*pages):
+    return set(re.findall(r"`([\w./]+)`", "".join((ROOT / "docs" / page).read_text() for page in pages)))
+
+
+@pytest.mark.parametrize("schema", [TrainSettings, SFTSettings, RewardModelSettings])
+def test_every_setting_is_documented(schema):
+    names, documented = set(setting_names(schema)), named_in("settings.md", "rewards.md", "data.md")
+    leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
+    own_keys = {re.sub(r"^(reward|judge|(eval\.)?(prompts|data))\.", "", name) for name in leaves}
+    assert own_keys - documented <= {"builtin", "url", "rubric"}  # these are shown as whole scorers
+
+
+def test_every_metric_is_documented(task, tiny, tmp_path):
+    rows = [{"prompt": f"{n}:", "completion": "a", "chosen": "a", "rejected": "b"} for n in range(40)]
+    runs = [
+        train(
+            task,
+            out=tmp_path / "ppo",
+            reward={"model": save_bert(tmp_path / "bert"), "name": "NAME"},
+            judge="exact_match",
+        ),
+        sft(model=tiny, data=rows, out=tmp_path / "sft"),
+        train_reward(model=tiny, data=rows, out=tmp_path / "reward"),
+    ]
+    assert {tag for run in runs for line in run.metrics for tag in line} - named_in("metrics.md") == {"iteration"}
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_import_order_check_finds_what_points_up_or_sideways(tmp_path):
+    (tmp_path / "learner").mkdir()
+    (tmp_path / "learner" / "bad.py").write_text("from ..data import run\nfrom .. import monitor\nimport ray.util\n")
+    result = subprocess.run(
+        [sys.executable, ROOT / ".ci" / "import_order.py", tmp_path], capture_output=True, text=True
+    )
+    assert result.stderr.splitlines() == [
+        "learner/bad.py:2: learner/ may not import monitor/",
+        "learner/bad.py:3: only cluster/ may import Ray",
+    ]
