@@ -51,6 +51,7 @@ if __name__ == "__main__":
             for count in (100_000, 1_000_000):
                 fresh.submit(write, file := Path(folder, f"prompts.{suffix}"), count).result()
                 seconds, memory = fresh.submit(measure, file).result()
+                size = file.stat().st_size / 2**20
                 print(
-                    f"{suffix:8}{count:>10,} rows {file.stat().st_size / 2**20:6.1f} MiB: {seconds:5.2f} s, +{memory:.0f} MiB"
+                    f"{suffix:8}{count:>10,} rows, {size:5.1f} MiB: {seconds:5.2f} s, +{memory:.0f} MiB"
                 )

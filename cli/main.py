@@ -1,5 +1,6 @@
 """The `kleash` command. Each subcommand imports what it needs when it runs, so `--help` answers at once."""
 
+import io
 import json
 import os
 import sys
@@ -186,6 +187,8 @@ def _overrides(arguments: list[str] | None) -> dict[str, Any]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not cost the results
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kleash")
     except KleashError as error:

@@ -6,9 +6,9 @@ reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   label: POSITIVE
 out: ../runs/sentiment
-iterations: 50
-kl: {beta: 0.02}
-rollout: {workers: 2, batch_size: 32, shard_size: 16, max_new_tokens: 12}
-ppo: {epochs: 2, minibatches: 2, lr: 5.0e-5}
-eval: {size: 256, every: 25}
-checkpoint: {every: 25}
+iterations: 70
+kl: {beta: 0.025}
+rollout: {workers: 2, batch_size: 64, shard_size: 32, max_new_tokens: 12}
+ppo: {epochs: 1, minibatches: 2, lr: 8.0e-5, decay: linear}
+eval: {size: 256, every: 35}
+checkpoint: {every: 35}

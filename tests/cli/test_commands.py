@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from kleash.cli.terminal import printable
+from kleash.data.checkpoints import Checkpoints
 from support.runs import KLEASH, kleash, write_settings
 
 
@@ -77,6 +78,16 @@ def test_bad_input_gets_one_message_and_status_2_and_writes_nothing(task, tmp_pa
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert cause in result.stderr
     assert set(tmp_path.iterdir()) == files
+
+
+def test_a_terminal_that_has_only_ascii_still_gets_the_results(tmp_path):
+    (run := tmp_path / "é").mkdir()
+    ends = {"start": {"reward": 0}, "end": {"reward": 1}, "held_out": True, "inputs": {}}
+    (run / "summary.json").write_text(json.dumps({"format": 1, "status": "finished", "iterations": 1, **ends}))
+    (run / "config.yaml").write_text("{model: m, prompts: p.txt, reward: math, iterations: 1}")
+    Checkpoints(run / "checkpoints").save(1, [], keep=1)
+    result = kleash("resume", run, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, "0.00 \\u2192 1.00" in result.stdout) == (0, True), result.stderr
 
 
 def test_text_cannot_steer_the_terminal():
