@@ -25,10 +25,10 @@ def test_a_short_demo_ends_with_a_table_a_plot_and_the_tensorboard_command(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize(("workers", "staleness"), [(2, 0), (0, 1)])
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_hacking_is_real_and_the_leash_holds(tmp_path, seed, staleness):
-    result = demo(out=tmp_path, seed=seed, rollout={"max_staleness": staleness})
+def test_hacking_is_real_and_the_leash_holds(tmp_path, seed, workers, staleness):
+    result = demo(out=tmp_path, seed=seed, rollout={"workers": workers, "max_staleness": staleness})
     leashed, loose = (result.runs[name].summary for name in ("beta-0.5", "beta-0"))
     figures = {
         name: [round(run[end][key], 3) for key in ("reward", "kl", "accuracy") for end in ("start", "end")]
