@@ -52,6 +52,4 @@ if __name__ == "__main__":
                 fresh.submit(write, file := Path(folder, f"prompts.{suffix}"), count).result()
                 seconds, memory = fresh.submit(measure, file).result()
                 size = file.stat().st_size / 2**20
-                print(
-                    f"{suffix:8}{count:>10,} rows, {size:5.1f} MiB: {seconds:5.2f} s, +{memory:.0f} MiB"
-                )
+                print(f"{suffix:8}{count:>10,} rows, {size:5.1f} MiB: {seconds:5.2f} s, +{memory:.0f} MiB")

@@ -11,7 +11,7 @@ import yaml
 from kleash.api import load_run, status
 from kleash.cluster.private_ray import quiet_home
 from support import namespaces
-from support.rays import BIN, kill_tree, short_folder, started
+from support.rays import BIN, short_folder, started
 from support.runs import assert_each_iteration_once, wait_until, weights_hash, write_settings
 
 pytestmark = pytest.mark.slow
@@ -34,16 +34,14 @@ def likes_a(completions, **_):
 
 
 class Compose:
-    def __init__(self, network, folder, stack, hidden):
-        self._network, self.folder, self._stack, self._hidden = network, folder, stack, hidden
+    def __init__(self, network, folder, stack):
+        self._network, self.folder, self._stack = network, folder, stack
         (folder / "site").mkdir()
         (folder / "site" / "sitecustomize.py").write_text(TOWARD_THE_HEAD.format(head=network.addresses["head"]))
 
     def start(self, service, host, command=None):
         words = [*SERVICES[service].get("entrypoint", []), *(command or SERVICES[service]["command"])]
-        run = self._network.on(
-            host, [str(word).replace("$$", "$") for word in words], self._hidden if service == "rollout" else ()
-        )
+        run = self._network.on(host, [str(word).replace("$$", "$") for word in words])
         return self._stack.enter_context(started(run, self.folder / f"{host}.log", **self._options(service, host)))
 
     def wait_until_healthy(self, service, host):
@@ -72,14 +70,16 @@ def machines(tiny, tmp_path):
     if reason := namespaces.why_not():
         pytest.skip(reason)
     with short_folder() as folder, ExitStack() as stack:
-        network = stack.enter_context(namespaces.Network(["head", "trainer", "one", "two", "late"], folder).up())
         (folder / "runs").mkdir()
-        compose = Compose(network, folder, stack, hidden=[tiny, tmp_path, folder / "runs"])
+        hidden = {"head": [], "trainer": [], "board": []}
+        hidden |= {host: [tiny, tmp_path, folder / "runs"] for host in ("one", "two", "late")}
+        network = stack.enter_context(namespaces.Network(hidden, folder).up())
+        compose = Compose(network, folder, stack)
         compose.start("head", "head")
         compose.wait_until_healthy("head", "head")
         yield network, compose
-        for log in folder.glob("*.log"):
-            print(f"--- {log.name}\n{log.read_text()[-3000:]}")
+        for log in [*folder.glob("*.log"), *folder.glob("*-ray/session_2*/logs/raylet.err")]:
+            print(f"--- {log}\n{log.read_text()[-3000:]}")
 
 
 def test_a_node_joins_late_one_is_killed_one_is_cut_off_and_the_weights_are_the_same(
@@ -92,7 +92,8 @@ def test_a_node_joins_late_one_is_killed_one_is_cut_off_and_the_weights_are_the_
     (tmp_path / "letters.py").write_text(Path(task["prompts"]).with_name("letters.py").read_text())
     changes = {"reward.function": f"{tmp_path}/reward.py:likes_a", "rollout": {"workers": "auto", "cpus": 1.5}}
     out, rollout = compose.folder / "runs" / "run", [*SERVICES["rollout"]["command"], "--num-cpus=2"]
-    nodes = {host: compose.start("rollout", host, rollout) for host in ("one", "two")}
+    for host in ("one", "two"):
+        compose.start("rollout", host, rollout)
     compose.wait_until_healthy("rollout", "one")
     trainer = compose.start(
         "trainer", "trainer", ["train", write_settings(tmp_path / "t.yaml", settings, changes), f"out={out}"]
@@ -109,10 +110,10 @@ def test_a_node_joins_late_one_is_killed_one_is_cut_off_and_the_weights_are_the_
         wait_until(is_so, f"workers on {hosts}")
 
     works_on("one", "two", iteration=3)
-    nodes["late"] = compose.start("rollout", "late", rollout)
+    compose.start("rollout", "late", rollout)
     works_on("one", "two", "late")
     doomed = status(out)["learner"]["node"].split()[0]
-    kill_tree(nodes[doomed])
+    network.kill(doomed)
     [other] = {"one", "two"} - {doomed}
     works_on(other, "late", iteration=status(out)["iteration"] + 2)
     network.cut(other)
@@ -132,10 +133,10 @@ def test_the_services_as_written_run_the_demo_and_serve_its_curves(machines):
     trainer = compose.start("trainer", "trainer", [*SERVICES["trainer"]["command"], "iterations=5"])
     assert trainer.wait(400) == 0, (compose.folder / "trainer.log").read_text()
     assert "Joined the Ray cluster at head:6379" in (compose.folder / "trainer.log").read_text()
-    compose.start("tensorboard", "two")
-    compose.wait_until_healthy("tensorboard", "two")
+    compose.start("tensorboard", "board")
+    compose.wait_until_healthy("tensorboard", "board")
     ask = network.on(
-        "two",
+        "board",
         [
             BIN / "python",
             "-c",
