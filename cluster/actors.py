@@ -15,7 +15,7 @@ from ..config.versions import versions
 from ..data.files import Piece
 from ..models.compute import Compute
 from .connection import Cluster
-from .deadlines import Deadlines
+from .deadlines import NO_WORK, Deadlines
 from .host import Host, WeightsLostError
 from .protocols import LearnerLostError, Member
 
@@ -111,7 +111,7 @@ class Actor:
         return reference
 
     def stream(self, method: str, overruns: int) -> Iterator[Piece]:
-        self.call("open_stream", method, kind="opening a stream", overruns=overruns)
+        self.call("open_stream", method, kind=NO_WORK, overruns=overruns)
         while piece := self.call("next_piece", kind=method, overruns=overruns):
             yield piece
 

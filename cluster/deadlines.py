@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 
 from ..config.train import ClusterSettings
 
+NO_WORK = "a call with no work to do"  # the one kind whose time is known beforehand
 _MARGIN = 10
 _REMEMBERED = 64
 
@@ -15,6 +16,7 @@ class Deadlines:
         self._settings = settings
         self._scorer_limits = scorer_limits
         self._seen: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self.observe(NO_WORK, 0)
 
     def observe(self, kind: str, seconds: float) -> None:
         self._seen[kind].append(seconds)

@@ -13,6 +13,7 @@ from typing import Any
 from ..config.errors import KleashError, RunError
 from ..config.train import ClusterSettings
 from .actors import POLL_SECONDS, AbandonedError, Actor, ActorLostError, Role, emptiest_node
+from .deadlines import NO_WORK
 from .protocols import LearnerLostError, Member
 
 log = logging.getLogger(__name__)
@@ -164,7 +165,7 @@ class ActorPool:
                     if slot.is_retired or (task := self._queue.popleft()).future.cancelled():
                         continue
                     return task
-            actor.call("identify", kind="idle")  # so that one which dies between tasks is replaced before the next
+            actor.call("identify", kind=NO_WORK)  # so that one which dies between tasks is replaced before the next
         return None
 
     def _retry(self, task: _Task, error: ActorLostError) -> None:

@@ -70,7 +70,13 @@ def test_fifty_seeded_faults_in_one_run_change_no_weights(baseline, tmp_path, st
 
     (thread := threading.Thread(target=saboteur, daemon=True)).start()
     with connect("local"):
-        run = train(settings, out=tmp_path, rollout={"workers": 3}, cluster={"min_deadline": 2}, callbacks=[pace])
+        run = train(
+            settings,
+            out=tmp_path,
+            rollout={"workers": 3},
+            cluster={"min_deadline": 2, "max_wait": 120},
+            callbacks=[pace],
+        )
 
     assert len(struck) == FAULTS
     assert weights_hash(run) == weights_hash(expected)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -36,20 +37,26 @@ def likes_a(completions, **_):
 class Compose:
     def __init__(self, network, folder, stack):
         self._network, self.folder, self._stack = network, folder, stack
+        self._running = {}
         (folder / "site").mkdir()
         (folder / "site" / "sitecustomize.py").write_text(TOWARD_THE_HEAD.format(head=network.addresses["head"]))
 
     def start(self, service, host, command=None):
         words = [*SERVICES[service].get("entrypoint", []), *(command or SERVICES[service]["command"])]
         run = self._network.on(host, [str(word).replace("$$", "$") for word in words])
-        return self._stack.enter_context(started(run, self.folder / f"{host}.log", **self._options(service, host)))
+        options = self._options(service, host)
+        self._running[host] = self._stack.enter_context(started(run, self.folder / f"{host}.log", **options))
+        return self._running[host]
 
     def wait_until_healthy(self, service, host):
         check = self._network.on(host, SERVICES[service]["healthcheck"]["test"][1:])
         options = self._options(service, host)
-        wait_until(
-            lambda: subprocess.run(check, capture_output=True, **options).returncode == 0, f"{host} to be healthy"
-        )
+
+        def is_healthy():
+            assert self._running[host].poll() is None, (self.folder / f"{host}.log").read_text()
+            return subprocess.run(check, capture_output=True, **options).returncode == 0 or time.sleep(0.5)
+
+        wait_until(is_healthy, f"{host} to be healthy", 60)
 
     def _options(self, service, host):
         volumes = {"RAY_AUTH_TOKEN_PATH": str(self.folder / "token"), "HF_HOME": str(self.folder / "models")}

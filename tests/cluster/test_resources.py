@@ -1,6 +1,6 @@
 import pytest
 
-from kleash.cluster.deadlines import Deadlines
+from kleash.cluster.deadlines import NO_WORK, Deadlines
 from kleash.cluster.resources import Node, auto_workers, gpu_share, resolved
 from kleash.config.loading import load_settings
 from kleash.config.train import ClusterSettings, TrainSettings
@@ -42,7 +42,7 @@ def test_gpus_are_shared_only_when_there_are_too_few():
 
 def test_deadlines_follow_observed_times_and_grow_with_each_overrun():
     deadlines = Deadlines(ClusterSettings(min_deadline=30, max_wait=1800), scorer_limits=300)
-    assert deadlines.allowed("shard", 0) == 1800
+    assert (deadlines.allowed("shard", 0), deadlines.allowed(NO_WORK, 0)) == (1800, 30)
     deadlines.observe("shard", 0.1)
     assert deadlines.allowed("shard", 0) == 30
     deadlines.observe("shard", 100)

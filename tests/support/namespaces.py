@@ -33,7 +33,8 @@ class Network:
         self._first_process = {}
 
     def on(self, host, command):
-        return ["nsenter", f"--target={self._first_process[host].pid}", "-mnpu", f"--wd={self._folder}", *command]
+        target = f"--target={self._first_process[host].pid}"
+        return ["nsenter", target, "--mount", "--net", "--pid", "--uts", "env", "-C", self._folder, *command]
 
     def cut(self, host):
         self._ip("switch", f"link set dev {host} down")
