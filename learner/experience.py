@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -34,9 +35,8 @@ class Experience:
         return len(self.targets.advantages)
 
     def select(self, rows: np.ndarray) -> "Experience":
-        lengths = np.array([len(response) for response in self.responses])
-        ends = lengths.cumsum()
-        at = np.concatenate([np.arange(ends[row] - lengths[row], ends[row]) for row in rows.tolist()])
+        starts = [0, *accumulate(len(response) for response in self.responses)]
+        at = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in map(int, rows)])
         index = torch.tensor(at, device=self.targets.advantages.device)
         targets = TokenTargets(*(getattr(self.targets, field.name)[index] for field in fields(TokenTargets)))
         return Experience(
