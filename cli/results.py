@@ -39,9 +39,12 @@ def show_demo(demo: "Demo") -> None:
 
 
 def show_run(run: Run) -> None:
+    from ..data.trajectories import Trajectories
+
     summary = run.summary
+    count = next((len(Trajectories.read(file)) for file in run.path.glob("evaluations/000000.parquet")), 0)
     prompts = "held-out" if summary["held_out"] else "training"
-    _show_outcome(run, f"Before and after, on {prompts} prompts:")
+    _show_outcome(run, f"Before and after, on {count} {prompts} prompts:")
     print(f"Model:  {_shown(run.path / 'final')}\nCurves: {_tensorboard(run.path)}")
 
 

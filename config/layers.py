@@ -20,7 +20,7 @@ _RIVALS = {
     **dict.fromkeys(_SOURCES, {"path": set(), "dataset": {"subset", "split"}, "rows": set()}),  # noqa: RUF024
     **dict.fromkeys(_SCORERS, SCORER_KINDS),
 }
-_SHORT_SCORERS = {"builtin": "exact_match|math", "url": "https?://.*", "function": r".*\.py(:\w*)?"}
+_SHORT_SCORERS = {"builtin": "exact[-_ ]?match|maths?", "url": "https?://.*", "function": r".*\.py(:\w*)?"}
 _NULL = re.compile(r"^(null|Null|NULL|~|)$")
 
 
@@ -55,6 +55,8 @@ def parse_overrides(overrides: Sequence[str]) -> Tree:
     parsed: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
+        if not equals and key.endswith((".yaml", ".yml")):
+            raise InputError(f"{override!r} is in the wrong place: one settings file may come before the overrides.")
         if not key or not equals:
             raise InputError(f"{override!r} is not a setting. Write it as key=value, such as kl.beta=0.1.")
         is_yaml = text[:1] + text[-1:] in ("[]", "{}", '""') or _NULL.match(text)

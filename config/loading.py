@@ -15,6 +15,20 @@ from .layers import Tree, overlay, read_file
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 Settings = TypeVar("Settings", bound=BaseModel)
 
+# By spelling alone, several of TRL's names lie nearest to a setting that means something else.
+_FROM_TRL = {
+    "learning_rate": "ppo.lr lr",
+    "kl_coef": "kl.beta",
+    "vf_coef": "ppo.value_coef",
+    "cliprange": "ppo.clip",
+    "cliprange_value": "ppo.value_clip",
+    "num_ppo_epochs": "ppo.epochs",
+    "num_mini_batches": "ppo.minibatches",
+    "response_length": "rollout.max_new_tokens",
+    "total_episodes": "iterations",
+    "output_dir": "out",
+}
+
 
 def load_settings(schema: type[Settings], config: Config, *overrides: Mapping[str, Any]) -> Settings:
     """Paths in a file are relative to that file; all others, to the working directory."""
@@ -88,8 +102,9 @@ def _unknown_key(problem: Any, names: list[str]) -> str:
     key = ".".join(parts)
     elsewhere = [name for name in names if name.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = (
-        difflib.get_close_matches(key, names, n=1, cutoff=0.8)
+        [name for name in _FROM_TRL.get(key, "").split() if name in names]
+        or difflib.get_close_matches(key, names, n=1, cutoff=0.8)
         or difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)
-        or difflib.get_close_matches(key, names, n=1, cutoff=0.5)
+        or difflib.get_close_matches(key, names, n=1, cutoff=0.7)
     )
     return f"Unknown setting {key}." + (f" Did you mean {nearest[0]}?" if nearest else "")

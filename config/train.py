@@ -139,6 +139,8 @@ class TrainSettings(Job):
     def _fits_together(self) -> Self:
         if self.ppo.minibatches > self.rollout.batch_size:
             raise ValueError("ppo.minibatches can't be more than rollout.batch_size")
+        if not any(scorer.weight for scorer in self.reward):
+            raise ValueError("every weight of the reward is 0, so there is nothing to learn")
         if self.ppo.critic_from == "reward" and not any(scorer.model for scorer in self.reward):
             raise ValueError("ppo.critic_from=reward needs a reward model, and the reward has none")
         if self.judge and self.judge.weight != 1:

@@ -30,7 +30,11 @@ def choose_out(out: Path | None, default: str) -> Path:
     except OSError as error:
         raise InputError(f"Can't write to {out}: {error.strerror}. Choose another out.") from None
     if is_taken:
-        hint = f", or continue it with `kleash resume {out}`" if (out / "trajectories").exists() else ""
+        hint = (
+            f", or continue it with `kleash resume {out}`"
+            if (out / "tensorboard").exists() and not (out / "config.json").exists()
+            else ""
+        )
         raise InputError(f"{out} already exists, and kleash never overwrites it. Choose another out{hint}.")
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"Can't write to {out}: {parent} is not a writable folder. Choose another out.")

@@ -41,8 +41,9 @@ class FunctionScorer:
             extra[str(column)] = [str(value) for value in values]
 
         arguments = {**_arguments(batch), "log_metric": log_metric, "log_extra": log_extra}
+        accepted = self._accepted(arguments)
         try:
-            result = self._function(**self._accepted(arguments))
+            result = self._function(**accepted)
             result = self._wait_for(result) if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
             frames = error.__traceback__.tb_next if error.__traceback__ else None
@@ -56,6 +57,11 @@ class FunctionScorer:
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(self._function).parameters
+        named = [item for item in parameters.values() if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
+        if missing := [item.name for item in named if item.default is item.empty and item.name not in arguments]:
+            raise InputError(
+                f"The scorer {self._name} needs `{missing[0]}`, and can have only: {', '.join(arguments)}."
+            )
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return arguments
         return {name: value for name, value in arguments.items() if name in parameters}

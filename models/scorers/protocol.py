@@ -42,4 +42,4 @@ class ScorerError(RunError):
     def on(batch: ScoringBatch, name: str, cause: str) -> "ScorerError":
         rows = sorted({index + 1 for index in batch.prompt_indices})
         listed = ", ".join(map(str, rows[:16])) + (f" and {len(rows) - 16} more" if len(rows) > 16 else "")
-        return ScorerError(f"The scorer {name}, given rows {listed} of the prompts, {cause}")
+        return ScorerError(f"The scorer {name}, given rows {listed} of the prompts (the first is 1), {cause}")

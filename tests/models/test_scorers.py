@@ -126,6 +126,11 @@ def test_a_faulty_function_is_named_with_its_rows(tmp_path, body, cause):
     assert cause in str(error.value)
 
 
+def test_a_function_that_needs_a_missing_column_is_told_what_there_is():
+    with pytest.raises(InputError, match="needs `answer`, and can have only: Answer, prompts, completions"):
+        score(["p"], ["a"], [{"Answer": "4"}], function=lambda completions, answer, **_: [0])
+
+
 def test_a_fault_on_one_shard_does_not_hide_behind_another_error_on_the_next():
     build = partial(FunctionScorer, "mine", PythonFunction(lambda completions: [1 / len(completions[0])]).pickled())
     with closing(IsolatedScorer("mine", build, 30)) as scorer:
