@@ -73,7 +73,7 @@ class _LiveLine(logging.Handler):
             self._live.update(self._line(progress))
         else:
             self._live = Live(self._line(progress), console=self._console, redirect_stdout=sys.stdout.isatty())
-            self._live.start()
+            self._live.start(refresh=True)
 
     def close(self) -> None:
         self._end_line()
