@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint install bench-scaling
+.PHONY: demo test test-slow lint install bench bench-guard bench-scaling
 
 demo: $(READY)
 	$(BIN)/kleash demo $(ARGS)
@@ -18,6 +18,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/python .ci/import_order.py
+
+bench: $(READY)
+	$(BIN)/python benchmarks/speed/run.py $(ARGS)
+
+bench-guard: $(READY)
+	$(BIN)/python benchmarks/guard_record.py $(ARGS)
 
 bench-scaling: $(READY)
 	$(BIN)/python benchmarks/scaling.py

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..config.errors import InputError, KleashError
-from .terminal import printable, showing_progress
+from ..cluster.allocator import tune_this_process
+from ..config.errors import InputError, KleashError, printable
+from .terminal import showing_progress
 
 app = typer.Typer(
     help="Train a language model with PPO against a reward, on a laptop or a Ray cluster.",
@@ -45,7 +46,10 @@ def _options(
 
 
 @app.command()
-def demo(overrides: Overrides = None) -> None:
+def demo(
+    overrides: Overrides = None,
+    full: Annotated[bool, typer.Option("--full", help="Add more values of β, better rewards and the guard.")] = False,
+) -> None:
     """Watch PPO hack a reward model on addition. No download.
 
     Writes under out (runs/demo). Example: kleash demo seed=1 out=runs/second
@@ -54,7 +58,7 @@ def demo(overrides: Overrides = None) -> None:
     from .results import show_demo
 
     with showing_progress():
-        result = api.demo(**_overrides(overrides))
+        result = api.demo(full=full, **_overrides(overrides))
     show_demo(result)
 
 
@@ -77,7 +81,10 @@ def reward(settings: Settings = None) -> None:
 
 
 @app.command()
-def train(settings: Settings = None) -> None:
+def train(
+    settings: Settings = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Only show where each model will run, and its memory.")] = False,
+) -> None:
     """Train a model with PPO. Needs model, prompts and reward.
 
     Example: kleash train model=runs/sft prompts=prompts.jsonl reward.model=runs/reward kl.beta=0.1
@@ -87,8 +94,62 @@ def train(settings: Settings = None) -> None:
 
     config, overrides = _file_and_overrides(settings)
     with showing_progress():
+        if plan:
+            return _show_plan(config, overrides)
         run = api.train(config, **overrides)
     show_run(run)
+
+
+@app.command()
+def audit(settings: Settings = None) -> None:
+    """Forecast reward hacking before training, and recommend a β.
+
+    It takes the settings of train. Example: kleash audit run.yaml audit.samples=64
+    """
+    from .. import api
+    from .findings import show_audit
+    from .results import show_files
+
+    config, overrides = _file_and_overrides(settings)
+    with showing_progress():
+        result = api.audit(config, **overrides)
+    show_audit(result.summary)
+    show_files(Audit=result.path / "audit.json", Report=result.path / "report.html")
+
+
+@app.command()
+def sweep(settings: Settings = None) -> None:
+    """Train once for each combination of values. Finished runs are skipped.
+
+    Example: kleash sweep run.yaml kl.beta=0,0.05,0.5 seed=0,1 out=runs/sweep
+    """
+    from .. import api
+    from ..config.layers import split_values
+    from .results import show_sweep
+
+    config, _ = _file_and_overrides(settings)
+    over = {}
+    for key, _, text in (argument.partition("=") for argument in (settings or [])[config is not None :]):
+        over[key] = [_overrides([f"{key}={value.strip()}"])[key] for value in split_values(text)]
+    fixed = {key: over.pop(key)[0] for key in list(over) if len(over[key]) == 1}
+    with showing_progress():
+        result = api.sweep(config, over=over, **fixed)
+    show_sweep(result)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or a folder of runs.")],
+    out: Annotated[Path | None, typer.Option(help="The page. Default: report.html beside the runs.")] = None,
+) -> None:
+    """Write one HTML page for one run or several.
+
+    Example: kleash report runs/demo/beta-0 runs/demo/beta-0.5 --out compared.html
+    """
+    from ..recipes.report import report
+    from .results import show_files
+
+    show_files(Report=report(*runs, out=out))
 
 
 @app.command()
@@ -161,6 +222,22 @@ def sample(
     show_samples([prompt for prompt in prompts for _ in range(samples)], completions)
 
 
+def _show_plan(config: str | None, overrides: dict[str, Any]) -> None:
+    from ..config.loading import load_settings
+    from ..config.train import TrainSettings
+    from ..data.prompts import load_prompts
+
+    settings = load_settings(TrainSettings, config, overrides)
+    prompts = load_prompts(settings)
+
+    from ..recipes.ppo_run import size_run
+    from ..recipes.sizing import check_fits
+    from .findings import show_plan
+
+    show_plan(places := size_run(settings, prompts))
+    check_fits(places, settings)
+
+
 def _run_stage(function: str, arguments: list[str] | None, used_as: str) -> None:
     from .. import api
     from .results import show_stage
@@ -181,12 +258,15 @@ def _overrides(arguments: list[str] | None) -> dict[str, Any]:
     from ..config.layers import parse_overrides
 
     overrides = parse_overrides(arguments or [])
-    if reserved := sorted(overrides.keys() & {"config", "callbacks", "run"}):  # the functions' own arguments
+    if reserved := sorted(
+        overrides.keys() & {"config", "callbacks", "run", "over", "full"}
+    ):  # the functions' own arguments
         raise InputError(f"Unknown setting {reserved[0]}. A settings file goes first, with no key.")
     return overrides
 
 
 def main() -> None:
+    tune_this_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not cost the results
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

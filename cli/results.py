@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from ..config.errors import printable
 from ..data.run import Run
-from .terminal import printable
+from .findings import best_model, show_verdict
+from .tables import print_table
 
 if TYPE_CHECKING:
-    from ..api import Demo
+    from ..api import Demo, Sweep
 
 _FIGURES = {
     "reward": "reward",
@@ -35,7 +35,18 @@ def show_demo(demo: "Demo") -> None:
         f"pairs,\nand to one that is off by one in {demo.near_miss_accuracy:.0%}. Before and after PPO:"
     )
     _before_and_after(demo.runs)
-    print(f"Plot:   {_shown(demo.plot)}\nCurves: {_tensorboard(demo.path)}")
+    show_files(Plot=demo.plot, Report=demo.report, Curves=demo.path)
+
+
+def show_sweep(sweep: "Sweep") -> None:
+    if evaluated := {name: run for name, run in sweep.runs.items() if run.summary["end"]}:
+        _before_and_after(evaluated)
+    show_files(Report=sweep.report, Curves=sweep.path)
+
+
+def show_files(**files: Path) -> None:
+    for label, path in files.items():
+        print(f"{label + ':':8}{_tensorboard(path) if label == 'Curves' else _shown(path)}")
 
 
 def show_run(run: Run) -> None:
@@ -45,7 +56,11 @@ def show_run(run: Run) -> None:
     count = next((len(Trajectories.read(file)) for file in run.path.glob("evaluations/000000.parquet")), 0)
     prompts = "held-out" if summary["held_out"] else "training"
     _show_outcome(run, f"Before and after, on {count} {prompts} prompts:")
-    print(f"Model:  {_shown(run.path / 'final')}\nCurves: {_tensorboard(run.path)}")
+    show_verdict(summary)
+    show_files(Model=run.path / "final")
+    if (run.path / "best").exists():
+        print(f"Best:   {_shown(run.path / 'best')} ({best_model(summary['best'])})")
+    show_files(Report=run.path / "report.html", Curves=run.path)
 
 
 def show_stage(run: Run, used_as: str) -> None:
@@ -59,9 +74,9 @@ def show_status(status: Mapping[str, Any]) -> None:
         print("It runs in one process, without Ray.")
     elif status["learner"]:
         print(f"Rollout workers: {len(status['workers'])} ready, {status['wanted']} wanted, {status['shards']} shards.")
-        members = [status["learner"], *status["workers"], *status["pending"], *status["services"]]
+        members = [*status["learners"], *status["workers"], *status["pending"], *status["services"]]
         columns = ("role", "state", "pid", "node")
-        _print_table(columns, [[str(member[column] or "") for column in columns] for member in members])
+        print_table(columns, [[str(member[column] or "") for column in columns] for member in members])
 
 
 def show_samples(prompts: Sequence[str], completions: Sequence[str]) -> None:
@@ -79,20 +94,22 @@ def _show_outcome(run: Run, caption: str) -> None:
 
 
 def _before_and_after(runs: Mapping[str, Run]) -> None:
-    ends = [(name, run.summary["start"], run.summary["end"]) for name, run in runs.items()]
-    _, first, last = ends[0]
-    keys = [key for key in _FIGURES if first.get(key) is not None and last.get(key) is not None]
-    if "accuracy" in keys and all(end["judge"] == end["accuracy"] for _, _, end in ends):
+    summaries = {name: run.summary for name, run in runs.items()}
+    ends = [summary[end] for summary in summaries.values() for end in ("start", "end")]
+    keys = [key for key in _FIGURES if any(end.get(key) is not None for end in ends)]
+    if "accuracy" in keys and all(end["judge"] == end["accuracy"] for end in ends):
         keys.remove("judge")
-    rows = [[name, *(f"{start[key]:z.2f} → {end[key]:z.2f}" for key in keys)] for name, start, end in ends]
-    _print_table(["run", *(_FIGURES[key] for key in keys)], rows)
+    verdicts = ["verdict"] if len(runs) > 1 else []
+    rows = [
+        [name, *(_change(summary, key) for key in keys), *(summary[key] or "" for key in verdicts)]
+        for name, summary in summaries.items()
+    ]
+    print_table(["run", *(_FIGURES[key] for key in keys), *verdicts], rows)
 
 
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*header, box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    Console().print(table)
+def _change(summary: Mapping[str, Any], key: str) -> str:
+    start, end = summary["start"].get(key), summary["end"].get(key)
+    return "" if start is None or end is None else f"{start:z.2f} → {end:z.2f}"
 
 
 def _tensorboard(path: Path) -> str:

@@ -1,20 +1,15 @@
 """Show kleash's log: one live line on a terminal, plain lines when piped."""
 
 import logging
-import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from ..config.errors import printable
+
 _PLAIN_LINE_SECONDS = 2
-
-
-def printable(text: str) -> str:
-    """Text from a model or a file, with anything that would steer the terminal spelled out."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager

@@ -2,26 +2,25 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from torch.distributed import DistError
 
 from ..config.errors import InputError, KleashError, RunError, first_line
 from ..config.versions import versions
-from ..data.files import Piece
 from ..models.compute import Compute
+from .allocator import TUNED
 from .connection import Cluster
-from .deadlines import NO_WORK, Deadlines
+from .deadlines import Deadlines
 from .host import Host, WeightsLostError
 from .protocols import LearnerLostError, Member
 
 POLL_SECONDS = 0.2
-# glibc would hand each large tensor back to the system, and fault its pages in again for the next one.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "THP_MEM_ALLOC_ENABLE": "1"}
 _HostActor: Any = ray.remote(Host)
 
 
@@ -50,10 +49,15 @@ class Role:
 
 
 class Actor:
-    def __init__(self, role: Role, node_id: str | None, is_abandoned: Callable[[], bool] = lambda: False) -> None:
-        """`node_id` is a wish. With no room there, Ray places the actor elsewhere, or keeps it pending."""
+    def __init__(
+        self,
+        role: Role,
+        place: str | PlacementGroupSchedulingStrategy | None,
+        is_abandoned: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """A node's id as `place` is a wish. With no room there, Ray puts the actor elsewhere, or keeps it pending."""
         self.role = role
-        self.node_id = node_id
+        self.node_id = node_id = place if isinstance(place, str) else None
         self.member = Member(role.name, "pending")
         self._is_abandoned = is_abandoned
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(role.threads))
@@ -62,8 +66,8 @@ class Actor:
             num_gpus=role.gpus,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, True, _spill_on_unavailable=True)
             if node_id
-            else "SPREAD",
-            runtime_env={"env_vars": {**_ALLOCATOR, **threads, **role.cluster.actor_environment}},
+            else place or "SPREAD",
+            runtime_env={"env_vars": {**TUNED, **threads, **role.cluster.actor_environment}},
         ).remote()
         self._identity = self._handle.identify.remote()
 
@@ -74,9 +78,10 @@ class Actor:
     def is_placed(self, within: float) -> bool:
         if self.member.state != "pending":
             return True
-        if not self._is_ready(self._identity, lambda: within):
+        deadline = time.monotonic() + within
+        if not self.any_ready([self._identity], lambda: deadline):
             return False
-        identity = self._get(self._identity)
+        identity = self.result(self._identity)
         self.node_id = identity["node_id"]
         self.member = Member(self.role.name, "starting", identity["pid"], identity["node"])
         for package, ours in versions().items():
@@ -88,47 +93,43 @@ class Actor:
         return True
 
     def set_up(self, overruns: int = 0) -> None:
-        """Send the files that its node lacks, and load the models."""
+        self.send_files(overruns)
+        await_all([self], [self.start_building()], "loading", overruns)
+        self.mark_ready()
+
+    def send_files(self, overruns: int) -> None:
+        """Those that its node lacks."""
         for bundle in {bundle.digest: bundle for bundle in self.role.spec.bundles}.values():
             if not self.call("has", bundle, kind="looking for files", overruns=overruns):
                 for piece in bundle.pieces():
                     self.call("receive", bundle, piece, kind="receiving files", overruns=overruns)
                 self.call("receive", bundle, None, kind="checking files", overruns=overruns)
-        self.call("build", self.role.spec, self.role.compute, self.role.threads, kind="loading", overruns=overruns)
+
+    def start_building(self) -> ray.ObjectRef:
+        return self.start("build", self.role.spec, self.role.compute, self.role.threads)
+
+    def mark_ready(self) -> None:
         self.member = Member(self.role.name, "ready", self.member.pid, self.member.node)
 
     def call(self, method: str, *arguments: Any, kind: str, overruns: int = 0) -> Any:
-        """`kind` names the work in messages, and groups calls that take about equally long."""
-        return self._get(self.call_for_reference(method, *arguments, kind=kind, overruns=overruns))
+        return await_all([self], [self.start(method, *arguments)], kind, overruns)[0]
 
-    def call_for_reference(self, method: str, *arguments: Any, kind: str, overruns: int = 0) -> ray.ObjectRef:
-        """Wait for the call to end, and leave its result in the object store."""
-        start, deadlines = time.monotonic(), self.role.deadlines
-        reference = getattr(self._handle, method).remote(*arguments)
-        if not self._is_ready(reference, lambda: deadlines.allowed(kind, overruns)):
-            raise ActorLostError(f"{self} gave no answer in {time.monotonic() - start:.0f} s ({kind}).", overran=True)
-        deadlines.observe(kind, time.monotonic() - start)
-        return reference
-
-    def stream(self, method: str, overruns: int) -> Iterator[Piece]:
-        self.call("open_stream", method, kind=NO_WORK, overruns=overruns)
-        while piece := self.call("next_piece", kind=method, overruns=overruns):
-            yield piece
+    def start(self, method: str, *arguments: Any, num_returns: int = 1) -> Any:
+        return getattr(self._handle, method).options(num_returns=num_returns).remote(*arguments)
 
     def end(self) -> None:
         ray.kill(self._handle)
 
-    def _is_ready(self, reference: ray.ObjectRef, allowed: Callable[[], float]) -> bool:
-        """`allowed` is asked again and again: another actor may meanwhile show how long such a call takes."""
-        start = time.monotonic()
-        while not ray.wait([reference], timeout=POLL_SECONDS, fetch_local=False)[0]:
+    def any_ready(self, calls: list[ray.ObjectRef], deadline: Callable[[], float]) -> ray.ObjectRef | None:
+        """A call that has ended, or None after the deadline."""
+        while not (ready := ray.wait(calls, timeout=POLL_SECONDS, fetch_local=False)[0]):
             if self._is_abandoned():
                 raise AbandonedError
-            if time.monotonic() - start > allowed():
-                return False
-        return True
+            if time.monotonic() > deadline():
+                return None
+        return ready[0]
 
-    def _get(self, reference: ray.ObjectRef) -> Any:
+    def result(self, reference: ray.ObjectRef) -> Any:
         try:
             return ray.get(reference, timeout=self.role.deadlines.allowed("transfer", 0))
         except RayTaskError as error:
@@ -137,10 +138,35 @@ class Actor:
             if isinstance(error.cause, WeightsLostError):
                 raise LearnerLostError("the node that held its weights is gone.") from None
             if not isinstance(error.cause, RayError):
+                if _is_a_lost_peer(error.cause):
+                    raise ActorLostError(f"{self} lost touch with another learner.") from None
                 raise RunError(f"The {self} failed:\n{error.traceback_str.strip()}") from None
             raise ActorLostError(f"{self} lost its input ({first_line(error.cause)}).") from None
         except RayError as error:
             raise ActorLostError(f"{self} died ({_cause(error)}).") from None
+
+
+def await_all(actors: Sequence[Actor], calls: Sequence[ray.ObjectRef], kind: str, overruns: int) -> list[Any]:
+    """The results of one call to each actor. The first failure ends the wait: the others may be waiting for it.
+
+    `kind` names the work in messages, and groups calls that take about equally long. Its deadline is read again
+    and again, since another actor may meanwhile show how long such a call takes.
+    """
+    start, deadlines = time.monotonic(), actors[0].role.deadlines
+    waiting, results = dict(zip(calls, actors, strict=True)), {}
+    while waiting:
+        late = next(iter(waiting.values()))
+        call = late.any_ready(list(waiting), lambda: start + deadlines.allowed(kind, overruns))
+        if not call:
+            raise ActorLostError(f"{late} gave no answer in {time.monotonic() - start:.0f} s ({kind}).", overran=True)
+        results[call] = waiting.pop(call).result(call)
+    deadlines.observe(kind, time.monotonic() - start)
+    return [results[call] for call in calls]
+
+
+def _is_a_lost_peer(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError, which only its text tells from a fault in the model."""
+    return isinstance(error, DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
 
 
 def _cause(error: RayError) -> str:

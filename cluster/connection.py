@@ -4,20 +4,22 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
 from ray._raylet import AuthenticationTokenLoader  # pyright: ignore[reportAttributeAccessIssue]
-from ray.exceptions import AuthenticationError
+from ray.exceptions import AuthenticationError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config.errors import InputError, first_line
 from .interrupts import signal_handlers_restored
 from .private_ray import LOOPBACK_ONLY, NO_OUTSIDE_CONTACT, private_ray
-from .resources import Node, local_cores
+from .resources import Node, local_cores, local_gpu_memory, local_node
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +35,29 @@ class Cluster:
                 node["NodeID"],
                 local_cores() if self.is_private else node["Resources"].get("CPU", 0),
                 node["Resources"].get("GPU", 0),
+                node["NodeManagerHostname"],
+                sum(node["Resources"].get(kind, 0) for kind in ("memory", "object_store_memory")),
             )
             for node in ray.nodes()
             if node["Alive"]
         ]
+
+    def surveyed_nodes(self) -> list[Node]:
+        """With their GPUs' memory, where they tell it in time. The driver's node comes first."""
+        here = ray.get_runtime_context().get_node_id()
+        nodes = sorted(self.nodes(), key=lambda node: node.id != here)
+        if self.is_private:
+            return [local_node(nodes[0].gpus)]
+        ask: Any = ray.remote(local_gpu_memory)
+        asked = {
+            node: ask.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, False)).remote()
+            for node in nodes
+            if node.gpus
+        }
+        for node, answer in asked.items():
+            with suppress(RayError):
+                nodes[nodes.index(node)] = replace(node, gpu_memory=ray.get(answer, timeout=30))
+        return nodes
 
 
 _connected: list[Cluster] = []  # so that a job of several runs starts Ray once

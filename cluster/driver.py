@@ -9,12 +9,12 @@ from itertools import chain
 from ..config.errors import KleashError, RunError
 from ..config.train import TrainSettings
 from ..data.checkpoints import Checkpoint
-from ..data.files import new_folder, write_pieces
 from ..data.prompts import Prompts
 from ..data.run import Metrics
 from ..data.run_folder import RunFolder
 from ..models.scorers.spec import ScorerSpec
 from ..monitor.callbacks import Callback, asks_to_stop
+from ..monitor.guard import Rollback
 from ..monitor.recorder import Recorder
 from .interrupts import Interrupts
 from .protocols import Learner, LearnerLostError, WorkerPool
@@ -74,16 +74,17 @@ class Driver:
                 return "interrupted"
             metrics = self._iterate(iteration, recorder)
             self._check_is_learning(metrics)
-            if iteration % self._settings.checkpoint.every == 0:
+            decision = recorder.guard.decide(iteration, metrics.get("kl/beta", self._settings.kl.beta))
+            if decision.rollback:
+                self._roll_back(decision.rollback, recorder)
+            if iteration % self._settings.checkpoint.every == 0 or decision.rollback:
                 self._checkpoint()
-            if asks_to_stop(self._callbacks, metrics) and iteration < self._settings.iterations:
+            if (asks_to_stop(self._callbacks, metrics) or decision.stops) and iteration < self._settings.iterations:
                 status = "stopped"
                 break
         self._rollouts.cancel()
         self._evaluate(recorder)
         self._checkpoint()
-        with new_folder(self._folder.path / "final") as final:
-            write_pieces(final, self._learner.export())
         return status
 
     def _iterate(self, iteration: int, recorder: Recorder) -> Metrics:
@@ -109,10 +110,22 @@ class Driver:
         return metrics
 
     def _evaluate(self, recorder: Recorder) -> Metrics:
-        is_known = recorder.evaluations and recorder.evaluations[-1].iteration == self._done
-        if is_known or self._settings.eval.size == 0:
+        if recorder.guard.has_seen(self._done) or self._settings.eval.size == 0:
             return {}
-        return recorder.evaluation(self._done, self._rollouts.evaluate(self._done))
+        metrics = recorder.evaluation(self._done, self._rollouts.evaluate(self._done))
+        if recorder.guard.best == self._done:  # only a rollback needs more of that state than the policy
+            can_return = self._settings.guard.action == "rollback"
+            self._folder.pin(self._done, self._learner.checkpoint() if can_return else self._learner.policy_pieces())
+        return metrics
+
+    def _roll_back(self, rollback: Rollback, recorder: Recorder) -> None:
+        pinned = self._folder.pinned.whole(rollback.to)
+        self._is_between_iterations = False
+        self._learner.turn_back(rollback.beta)
+        self._learner.restore(pinned.pieces("learner/"))
+        self._rollouts.turn_back(self._learner, self._done)
+        recorder.rollback(rollback)
+        self._is_between_iterations = True
 
     def _check_is_learning(self, metrics: Metrics) -> None:
         self._idle = 0 if metrics.get("ppo/steps") else self._idle + 1
@@ -127,7 +140,7 @@ class Driver:
     def _checkpoint(self) -> None:
         if self._done > self._saved:
             pieces = chain(self._learner.checkpoint(), self._rollouts.older_weights(self._learner))
-            self._folder.checkpoints.save(self._done, pieces, self._settings.checkpoint.keep)
+            self._folder.save_checkpoint(self._done, pieces, self._settings.checkpoint.keep)
             self._saved = self._done
 
     def _restore(self, checkpoint: Checkpoint | None) -> Recorder:

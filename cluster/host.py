@@ -15,6 +15,8 @@ from ray.exceptions import ObjectLostError
 from ..config.versions import versions
 from ..data.bundles import Bundle
 from ..data.files import Piece
+from .allocator import release_free_memory
+from .rendezvous import Meeting, Rendezvous
 
 
 class WeightsLostError(Exception):
@@ -24,8 +26,8 @@ class WeightsLostError(Exception):
 class Host:
     def __init__(self) -> None:
         self._guest: Any = None
-        self._weights: ray.ObjectRef | None = None
-        self._stream: Iterator[Piece] = iter(())
+        self._rendezvous = Rendezvous()
+        self._stream: Iterator[Any] = iter(())
         self._inbox: Path | None = None
 
     def identify(self) -> dict[str, Any]:
@@ -52,28 +54,33 @@ class Host:
         with (self._inbox / piece.name).open("ab") as file:
             file.write(piece.content)
 
+    def invite(self, on_one_node: bool) -> Meeting:
+        return self._rendezvous.invite(on_one_node)
+
+    def join(self, *arguments: Any) -> None:
+        self._rendezvous.join(*arguments)
+
     def build(self, spec: Any, compute: Any, threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)
         self._guest = spec.build(compute)
+        release_free_memory()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._guest, method)(*arguments)
 
     def run_shard(self, shard: Any, weights: list[ray.ObjectRef]) -> Any:
         """Each shard names its weights, so no worker can sample with others. In a list, they arrive unfetched."""
-        if weights[0] != self._weights:
-            self._weights = None
-            try:
-                self._guest.load(ray.get(weights[0]))
-            except ObjectLostError:
-                raise WeightsLostError from None
-            self._weights = weights[0]
-        return self._guest.run(shard)
+        try:
+            parts = ray.get(weights)
+        except ObjectLostError:
+            raise WeightsLostError from None
+        return self._guest.run(shard, parts)
 
-    def open_stream(self, method: str) -> None:
-        self._stream = getattr(self._guest, method)()
-
-    def next_piece(self) -> Piece | None:
-        return next(self._stream, None)
+    def next_item(self, method: str, is_first: bool, is_wanted: bool) -> tuple[bool, Any]:
+        """Whether the guest's `method` yields another item, and that item. Only one is in memory at a time."""
+        if is_first:
+            self._stream = getattr(self._guest, method)()
+        item = next(self._stream, None)
+        return item is not None, item if is_wanted else None

@@ -9,7 +9,8 @@ from ..data.files import Piece
 from ..data.prompts import Shard
 from ..data.trajectories import Trajectories
 from ..data.updates import Update
-from ..learner.ppo import LearnerSpec, PPOLearner
+from ..learner.ppo import PPOLearner
+from ..learner.spec import LearnerSpec
 from ..models.compute import Compute, using_threads
 from ..models.weights import Weights
 from ..rollout_workers.worker import RolloutWorker, WorkerSpec
@@ -27,20 +28,16 @@ class LocalWorkers:
     def __init__(self, worker: RolloutWorker, threads: int) -> None:
         self._worker = worker
         self._threads = threads
-        self._loaded: Weights | None = None
 
-    def submit(self, shard: Shard, weights: Weights) -> _Deferred:
+    def submit(self, shard: Shard, weights: list[Weights]) -> _Deferred:
         return _Deferred(lambda: self._run(shard, weights))
 
     def ready(self) -> int:
         return 0
 
-    def _run(self, shard: Shard, weights: Weights) -> Trajectories:
+    def _run(self, shard: Shard, weights: list[Weights]) -> Trajectories:
         with using_threads(self._threads):
-            if weights is not self._loaded:
-                self._worker.load(weights)
-                self._loaded = weights
-            return self._worker.run(shard)
+            return self._worker.run(shard, weights)
 
 
 class LocalLearner:
@@ -52,24 +49,27 @@ class LocalLearner:
         with using_threads(self._threads):
             return self._learner.update(iteration, trajectories)
 
-    def publish(self) -> Weights:
-        return self._learner.weights()
+    def publish(self) -> list[Weights]:
+        return list(self._learner.weights())
 
-    def share(self, weights: Weights) -> Weights:
-        return weights
+    def share(self, weights: Iterable[Weights]) -> list[Weights]:
+        return list(weights)
 
-    def fetch(self, weights: Weights) -> Weights:
-        return weights
+    def fetch(self, weights: list[Weights]) -> Iterator[Weights]:
+        return iter(weights)
 
     def checkpoint(self) -> Iterator[Piece]:
         return self._learner.checkpoint()
 
-    def export(self) -> Iterator[Piece]:
-        return self._learner.export()
+    def policy_pieces(self) -> Iterator[Piece]:
+        return self._learner.policy_pieces()
 
     def restore(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             self._learner.restore(piece)
+
+    def turn_back(self, beta: float) -> None:
+        self._learner.turn_back(beta)
 
     def replace(self) -> None:
         raise AssertionError("a learner in the driver's process can't be lost without it")
@@ -77,10 +77,10 @@ class LocalLearner:
 
 @contextmanager
 def start_in_process(
-    worker: WorkerSpec, learner: LearnerSpec, settings: TrainSettings, compute: Compute
-) -> Iterator[tuple[LocalWorkers, LocalLearner]]:
+    worker: WorkerSpec, learner: LearnerSpec | None, settings: TrainSettings, compute: Compute
+) -> Iterator[tuple[LocalWorkers, LocalLearner | None]]:
     with closing(worker.build(compute)) as built:
         yield (
             LocalWorkers(built, int(settings.rollout.threads)),
-            LocalLearner(learner.build(compute), int(settings.learner.threads)),
+            LocalLearner(learner.build(compute), int(settings.learner.threads)) if learner else None,
         )

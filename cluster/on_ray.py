@@ -13,7 +13,7 @@ from ..config.errors import InputError, RunError
 from ..config.scorers import Service
 from ..config.train import LearnerSettings, RolloutSettings, TrainSettings
 from ..data.live import LiveRun, too_many_workers
-from ..learner.ppo import LearnerSpec
+from ..learner.spec import LearnerSpec
 from ..models.compute import Compute
 from ..rollout_workers.stages import StageSpec
 from ..rollout_workers.worker import WorkerSpec
@@ -23,7 +23,7 @@ from .deadlines import Deadlines
 from .pool import ActorPool
 from .remote_learner import RemoteLearner
 from .remote_workers import RemoteWorkers
-from .resources import AUTO_CPUS, auto_workers, gpu_share, shard_count
+from .resources import AUTO_CPUS, auto_workers, gpu_shares, shard_count
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,12 @@ log = logging.getLogger(__name__)
 @contextmanager
 def start_on_ray(
     worker: WorkerSpec,
-    learner: LearnerSpec,
+    learner: LearnerSpec | None,
     settings: TrainSettings,
     compute: Compute,
     cluster: Cluster,
-    live: LiveRun,
-) -> Iterator[tuple[RemoteWorkers, RemoteLearner]]:
+    live: LiveRun | None,
+) -> Iterator[tuple[RemoteWorkers, RemoteLearner | None]]:
     """Returns once the learner and one actor of each pool are ready. The others join when they can."""
     roles = _Roles(settings, compute, cluster)
     served = [stage for stage in worker.stages if stage.service.replicas]
@@ -50,10 +50,13 @@ def start_on_ray(
             pool(roles.make("rollout worker", worker, settings.rollout, worker.stages)),
             [pool(roles.make(f"{stage.name} service", stage, stage.service, [stage])) for stage in served],
         )
-        role = roles.make("learner", learner, settings.learner, [])
-        remote = stack.enter_context(closing(RemoteLearner(role, settings.cluster, workers.pool)))
+        remote = None
+        if learner:
+            role = roles.make("learner", learner, settings.learner, [])
+            remote = stack.enter_context(closing(RemoteLearner(role, settings, workers.pool)))
         staffing = _Staffing(settings, workers, remote, cluster)
-        stack.enter_context(live.following(staffing.status))
+        if live:
+            stack.enter_context(live.following(staffing.status))
         try:
             staffing.start([stage.service.replicas for stage in served])
         except ActorLostError as error:
@@ -66,10 +69,7 @@ class _Roles:
         self._settings = settings
         self._compute = compute
         self._cluster = cluster
-        nodes, wanted = cluster.nodes(), settings.rollout.workers
-        workers = auto_workers(settings, nodes, compute.device) if wanted == "auto" else wanted
-        services = sum(part.replicas for part in (settings.reference, settings.judge, *settings.reward) if part)
-        self._gpus = gpu_share(1 + workers + services, nodes) if compute.device == "cuda" else 0
+        self._gpus = gpu_shares(settings, cluster.nodes(), compute.device)
 
     def make(
         self,
@@ -81,15 +81,16 @@ class _Roles:
         # A service computes with the workers' thread count, so that it gives the same bits as their own copy.
         threads = int((asked if isinstance(asked, LearnerSettings) else self._settings.rollout).threads)
         cpus = AUTO_CPUS if asked.cpus == "auto" else asked.cpus
-        gpus = self._gpus if asked.gpus == "auto" else asked.gpus
-        compute = self._compute if gpus else replace(self._compute, device="cpu")
+        share = self._gpus.learner if isinstance(asked, LearnerSettings) else self._gpus.other
+        gpus = share if asked.gpus == "auto" else asked.gpus
+        compute = replace(self._compute, device=self._compute.device if gpus else "cpu", shares_node=True)
         deadlines = Deadlines(self._settings.cluster, sum(stage.time_limit or 0 for stage in stages))
         return Role(name, spec, compute, threads, cpus, gpus, deadlines, self._cluster)
 
 
 class _Staffing:
     def __init__(
-        self, settings: TrainSettings, workers: RemoteWorkers, learner: RemoteLearner, cluster: Cluster
+        self, settings: TrainSettings, workers: RemoteWorkers, learner: RemoteLearner | None, cluster: Cluster
     ) -> None:
         self._settings = settings
         self._workers = workers
@@ -103,7 +104,7 @@ class _Staffing:
     def start(self, replicas: list[int]) -> None:
         """One of each kind is placed first, so that further workers can't crowd out what the run needs."""
         deadline = time.monotonic() + self._settings.cluster.placement_timeout
-        if not self._learner.actor.is_placed(within=self._settings.cluster.placement_timeout):
+        if self._learner and not self._learner.group.is_placed(within=self._settings.cluster.placement_timeout):
             raise self._no_room()
         for pool in self._workers.pools:
             pool.resize(1)
@@ -112,8 +113,10 @@ class _Staffing:
                 raise self._no_room()
         for pool, size in zip(self._workers.pools[1:], replicas, strict=True):
             pool.resize(size)
+        self._resize(is_asked=False)
         self._is_started = True
-        self._learner.actor.set_up()
+        if self._learner:
+            self._learner.group.set_up(self._settings.cluster.max_wait)
         while not self._all_have("ready"):  # each actor's loading has a deadline of its own
             pass
 
@@ -124,12 +127,14 @@ class _Staffing:
             self._resize(is_asked=request is not None)
             self._mention_pending()
         members = self._workers.pool.members()
+        learners = [asdict(actor.member) for actor in self._learner.group.actors] if self._learner else []
         return {
             "wanted": self._wanted,
             "shards": shard_count(self._settings),
             "workers": [asdict(member) for member in members if member.state == "ready"],
             "pending": [asdict(member) for member in members if member.state != "ready"],
-            "learner": asdict(self._learner.actor.member),
+            "learner": next(iter(learners), None),
+            "learners": learners,
             "services": [asdict(member) for pool in self._workers.pools[1:] for member in pool.members()],
         }
 
@@ -163,8 +168,9 @@ class _Staffing:
         return False
 
     def _no_room(self) -> InputError:
-        roles = [self._learner.actor.role, *(pool.role for pool in self._workers.pools)]
-        needed = "; ".join(f"one {role.name}, {role.cpus:g} CPUs and {role.gpus:g} GPUs" for role in roles)
+        roles = [(self._settings.learner.replicas, self._learner.group.role)] if self._learner else []
+        roles += [(1, pool.role) for pool in self._workers.pools]
+        needed = "; ".join(f"{n} × {role.name}, {role.cpus:g} CPUs and {role.gpus:g} GPUs" for n, role in roles)
         total, free = ray.cluster_resources(), ray.available_resources()
         has = " and ".join(f"{free.get(kind, 0):g} of {total.get(kind, 0):g} {kind}s" for kind in ("CPU", "GPU"))
         return InputError(

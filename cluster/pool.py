@@ -84,11 +84,9 @@ class ActorPool:
         """Raise if the tasks in the queue can't expect to be run."""
         if self._error:
             raise self._error
-        if self.count("ready", "starting"):
-            self._unstaffed_since = None
-        elif self._unstaffed_since is None:
-            self._unstaffed_since = time.monotonic()
-        elif time.monotonic() - self._unstaffed_since > self._settings.max_wait:
+        since = None if self.count("ready", "starting") else self._unstaffed_since or time.monotonic()
+        self._unstaffed_since = since
+        if since and time.monotonic() - since > self._settings.max_wait:
             raise RunError(f"The cluster has had no room for a {self.role.name} in {self._settings.max_wait:g} s.")
 
     def close(self) -> None:

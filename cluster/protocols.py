@@ -10,7 +10,7 @@ from ..data.trajectories import Trajectories
 from ..data.updates import Update
 from ..models.weights import Weights
 
-Published = Any  # one version of the weights, where every worker can get it
+Published = list[Any]  # the parts of one version of the weights, where every worker can get them
 
 
 class LearnerLostError(Exception):
@@ -50,17 +50,23 @@ class Learner(Protocol):
         """The weights as they are now."""
         ...
 
-    def share(self, weights: Weights) -> Published:
+    def share(self, weights: Iterable[Weights]) -> Published:
         """Publish older weights, which a checkpoint kept."""
         ...
 
-    def fetch(self, weights: Published) -> Weights: ...
+    def fetch(self, weights: Published) -> Iterator[Weights]: ...
 
     def checkpoint(self) -> Iterator[Piece]: ...
 
-    def export(self) -> Iterator[Piece]: ...
+    def policy_pieces(self) -> Iterator[Piece]:
+        """The part of a checkpoint that a saved model is made from."""
+        ...
 
     def restore(self, pieces: Iterable[Piece]) -> None: ...
+
+    def turn_back(self, beta: float) -> None:
+        """Get ready to restore an earlier state, and hold β at `beta` or above from now on."""
+        ...
 
     def replace(self) -> None:
         """Start a new learner, with the starting model's weights, in place of a lost one."""

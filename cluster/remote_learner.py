@@ -1,4 +1,4 @@
-"""The learner on Ray."""
+"""The learner on Ray: one actor or several, which the driver loop can't tell apart."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,12 +8,13 @@ import ray
 from ray.exceptions import RayError
 
 from ..config.errors import RunError
-from ..config.train import ClusterSettings
+from ..config.train import TrainSettings
 from ..data.files import Piece
 from ..data.trajectories import Trajectories
 from ..data.updates import Update
 from ..models.weights import Weights
-from .actors import Actor, ActorLostError, Role, emptiest_node
+from .actors import ActorLostError, Role
+from .learner_group import LearnerGroup
 from .pool import ActorPool
 from .protocols import LearnerLostError
 
@@ -21,71 +22,71 @@ _PATIENCE_SECONDS = 20  # before workers are asked to make room for a new learne
 
 
 class RemoteLearner:
-    def __init__(self, role: Role, settings: ClusterSettings, workers: ActorPool) -> None:
-        self._role = role
+    def __init__(self, role: Role, settings: TrainSettings, workers: ActorPool) -> None:
         self._settings = settings
+        self._max_wait = settings.cluster.max_wait
         self._workers = workers
         self._overruns = 0
-        self.actor = self._create()
+        self.group = LearnerGroup(role, settings.learner)
 
     def update(self, iteration: int, trajectories: Trajectories) -> Update:
-        return self._call("update", iteration, ray.put(trajectories))
+        return self._call("update", iteration, trajectories)
 
-    def publish(self) -> ray.ObjectRef:
+    def publish(self) -> list[ray.ObjectRef]:
         # A call's result belongs to the driver, and so outlives the learner's process.
-        with self._watching():
-            weights = self.actor.call_for_reference("call", "weights", kind="broadcast", overruns=self._overruns)
-            self.actor.call("identify", kind="broadcast", overruns=self._overruns)  # did it live to make them?
-            return weights
+        return list(self._stream("weights"))
 
-    def share(self, weights: Weights) -> ray.ObjectRef:
-        return ray.put(weights)
+    def share(self, weights: Iterable[Weights]) -> list[ray.ObjectRef]:
+        return [ray.put(part) for part in weights]
 
-    def fetch(self, weights: ray.ObjectRef) -> Weights:
-        try:
-            return ray.get(weights, timeout=self._settings.max_wait)
-        except RayError:
-            raise LearnerLostError("the node that held its weights is gone.") from None
+    def fetch(self, weights: list[ray.ObjectRef]) -> Iterator[Weights]:
+        return map(self._get, weights)
 
     def checkpoint(self) -> Iterator[Piece]:
-        with self._watching():
-            yield from self.actor.stream("checkpoint", self._overruns)
+        return map(self._get, self._stream("checkpoint"))
 
-    def export(self) -> Iterator[Piece]:
-        with self._watching():
-            yield from self.actor.stream("export", self._overruns)
+    def policy_pieces(self) -> Iterator[Piece]:
+        return map(self._get, self._stream("policy_pieces"))
 
     def restore(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             self._call("restore", piece)
 
+    def turn_back(self, beta: float) -> None:
+        self._call("turn_back", beta)
+
     def replace(self) -> None:
-        self.actor.end()
-        self.actor = self._create()
+        self.group.end()
+        self.group = LearnerGroup(self.group.role, self._settings.learner)
         with self._watching():
-            if not self.actor.is_placed(within=_PATIENCE_SECONDS):  # a pending worker may have taken its place
+            if not self.group.is_placed(within=_PATIENCE_SECONDS):  # a pending worker may have taken its place
                 workers = len(self._workers.members())
                 self._workers.resize(0)
-                is_placed = self.actor.is_placed(within=self._settings.max_wait)
+                is_placed = self.group.is_placed(within=self._max_wait)
                 self._workers.resize(workers)
                 if not is_placed:
-                    raise RunError(f"The cluster has had no room for a new learner in {self._settings.max_wait:g} s.")
-            self.actor.set_up(self._overruns)
+                    raise RunError(f"The cluster has had no room for a new learner in {self._max_wait:g} s.")
+            self.group.set_up(self._max_wait, self._overruns)
 
     def close(self) -> None:
-        self.actor.end()
-
-    def _create(self) -> Actor:
-        """By choice on the driver's node: the run can't outlive that node anyway, and checkpoints go there."""
-        here = ray.get_runtime_context().get_node_id()
-        fits = any(
-            node.id == here and node.cores and node.gpus >= self._role.gpus for node in self._role.cluster.nodes()
-        )
-        return Actor(self._role, here if fits else emptiest_node(self._role, []))
+        self.group.end()
 
     def _call(self, method: str, *arguments: Any) -> Any:
         with self._watching():
-            return self.actor.call("call", method, *arguments, kind=method, overruns=self._overruns)
+            return self.group.call(method, *arguments, overruns=self._overruns)
+
+    def _stream(self, method: str) -> Iterator[ray.ObjectRef]:
+        with self._watching():
+            item = self.group.next_item(method, True, self._overruns)
+            while item:
+                yield item
+                item = self.group.next_item(method, False, self._overruns)
+
+    def _get(self, item: ray.ObjectRef) -> Any:
+        try:
+            return ray.get(item, timeout=self.group.role.deadlines.allowed("transfer", 0))
+        except RayError:
+            raise LearnerLostError("the node that held its weights is gone.") from None
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ class RemoteWorkers:
         self.pools = [workers, *services]
 
     def submit(self, shard: Shard, weights: Published) -> "_Journey":
-        sampled = self.pool.submit(f"{shard.purpose.value} shard", "run_shard", shard, [weights])
+        sampled = self.pool.submit(f"{shard.purpose.value} shard", "run_shard", shard, weights)
         return _Journey(shard, sampled, self.pools)
 
     def ready(self) -> int:

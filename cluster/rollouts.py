@@ -8,7 +8,7 @@ from ..data.files import Piece
 from ..data.prompts import Prompts, Purpose, Request, Shard
 from ..data.trajectories import Trajectories
 from ..models.scorers.spec import ScorerSpec
-from ..models.weights import Weights
+from ..models.weights import Weights, from_piece, to_pieces
 from ..rollout_workers.stages import with_totals
 from .protocols import Learner, Published, Ticket, WorkerPool
 
@@ -29,7 +29,7 @@ class Rollouts:
 
     def broadcast(self, version: int, weights: Published) -> None:
         """Workers fetch a version when a shard first asks for it. Versions that no batch needs are let go."""
-        self._versions = {old: kept for old, kept in self._versions.items() if old >= version - self._lag}
+        self._forget_before(version - self._lag)
         self._versions[version] = weights
 
     def collect(self, iteration: int) -> Trajectories:
@@ -41,7 +41,14 @@ class Rollouts:
                     self._settings.seed, ahead, rollout.batch_size, rollout.samples_per_prompt
                 )
                 self._batches[ahead] = self._submit(Purpose.TRAIN, ahead, max(ahead - 1 - self._lag, 0), requests)
-        return self._gather(self._batches.pop(iteration))
+        batch = self._gather(self._batches.pop(iteration))
+        self._forget_before(iteration - self._lag)  # now, so that the next version can have its memory
+        return batch
+
+    def survey(self, requests: list[Request]) -> list[Ticket]:
+        """Start sampling from the starting model, for which no weights need to travel."""
+        self._versions[0] = []
+        return self._submit(Purpose.EVALUATE, 0, 0, requests)
 
     def evaluate(self, version: int) -> Trajectories:
         """Sampled answers to the evaluation prompts; with a checker, the greedy answers beside them."""
@@ -56,12 +63,15 @@ class Rollouts:
         columns = {"greedy_completion": greedy["completion"], "greedy_accuracy": greedy["accuracy"]}
         if "judge" in greedy.column_names:  # a checker as judge goes by the greedy answers
             sampled, columns["judge"] = Trajectories(sampled.table.drop_columns("judge")), greedy["judge"]
+        elif "judge" not in sampled:  # a checker in the reward is its own judge
+            columns["judge"] = greedy["accuracy"]
         return sampled.with_columns(columns)
 
     def older_weights(self, learner: Learner) -> Iterator[Piece]:
         """The versions that coming batches need and the learner no longer has."""
         for version in sorted(self._versions)[:-1]:
-            yield from learner.fetch(self._versions[version]).pieces(_prefix(version))
+            for number, part in enumerate(learner.fetch(self._versions[version])):
+                yield from to_pieces(f"{_prefix(version)}-{number:03d}", part.views())
 
     def restart(self, learner: Learner, checkpoint: Checkpoint | None) -> None:
         """Drop all work in flight, and go on from the learner's restored state."""
@@ -69,13 +79,22 @@ class Rollouts:
         self._versions, newest = {}, checkpoint.iteration if checkpoint else 0
         for version in range(max(newest - self._lag, 0), newest):
             assert checkpoint
-            self.broadcast(version, learner.share(Weights.from_pieces(checkpoint.pieces(_prefix(version)))))
+            parts = (Weights.of(from_piece(piece)) for piece in checkpoint.pieces(f"{_prefix(version)}-"))
+            self.broadcast(version, learner.share(parts))
         self.broadcast(newest, learner.publish())
+
+    def turn_back(self, learner: Learner, iteration: int) -> None:
+        """After a rollback, no batch may come from the abandoned weights: all versions are the restored ones."""
+        self.cancel()
+        self._versions = dict.fromkeys(range(max(iteration - self._lag, 0), iteration + 1), learner.publish())
 
     def cancel(self) -> None:
         while self._batches:
             for ticket in self._batches.popitem()[1]:
                 ticket.cancel()
+
+    def _forget_before(self, oldest: int) -> None:
+        self._versions = {version: weights for version, weights in self._versions.items() if version >= oldest}
 
     def _submit(self, purpose: Purpose, iteration: int, version: int, requests: list[Request]) -> list[Ticket]:
         size = int(self._settings.rollout.shard_size)

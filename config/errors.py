@@ -1,5 +1,9 @@
 """The errors that users see. Each message says what is wrong, where, and what to do."""
 
+import re
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 class KleashError(Exception):
     """Any error that kleash can explain in one message."""
@@ -16,3 +20,8 @@ class RunError(KleashError):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file, with anything that would steer a terminal or reorder a page spelled out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -10,6 +10,7 @@ import yaml
 
 from .errors import InputError, first_line
 from .scorers import SCORER_KINDS
+from .train import CRITIC_KEYS
 
 Tree = dict[str, Any]
 
@@ -40,9 +41,10 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_file(path: Path) -> Tree:
+def read_file(path: Path, typed: bool = False) -> Tree:
+    """Values stay text, unless the file is one that kleash wrote, in which they are `typed`."""
     try:
-        tree = _parse_yaml(path.read_bytes(), str(path))
+        tree = _parse_yaml(path.read_bytes(), str(path), yaml.SafeLoader if typed else _TextLoader)
     except OSError as error:
         raise InputError(f"Can't read the settings file {path}: {error.strerror}.") from None
     if not isinstance(tree, dict | None):
@@ -64,9 +66,30 @@ def parse_overrides(overrides: Sequence[str]) -> Tree:
     return parsed
 
 
-def _parse_yaml(text: str | bytes, where: str) -> Any:
+def split_values(text: str) -> list[str]:
+    """At the commas that are outside brackets and "quotes"."""
+    values, depth = [""], 0
+    for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    return values
+
+
+def flattened(tree: Any, prefix: str = "") -> Tree:
+    """Every value under its dotted key. The scorers of a list are numbered."""
+    if prefix == "reward." and isinstance(tree, list):
+        tree = dict(enumerate(tree))
+    if not isinstance(tree, dict):
+        return {prefix[:-1]: tree}
+    return {key: value for name, part in tree.items() for key, value in flattened(part, f"{prefix}{name}.").items()}
+
+
+def _parse_yaml(text: str | bytes, where: str, loader: type[yaml.SafeLoader] = _TextLoader) -> Any:
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from None
@@ -113,6 +136,8 @@ def _merge_scorer_list(scorers: list[Any], new: Mapping[str, Any], base: Path) -
 
 
 def _without_rivals(old: Tree, new: Mapping[str, Any], at: tuple[str, ...]) -> Tree:
+    if at == ("ppo",) and new.get("advantage") in ("grpo", "rloo"):  # a layer that drops the critic, drops its keys
+        return {key: value for key, value in old.items() if key not in CRITIC_KEYS}
     rivals = _RIVALS.get(at, {})
     chosen = [key for key in rivals if new.get(key) is not None]
     if not chosen or old.get(chosen[0]) is not None:

@@ -31,6 +31,10 @@ _FROM_TRL = {
 
 
 def load_settings(schema: type[Settings], config: Config, *overrides: Mapping[str, Any]) -> Settings:
+    return _validate(schema, layered(config, *overrides))
+
+
+def layered(config: Config, *overrides: Mapping[str, Any]) -> Tree:
     """Paths in a file are relative to that file; all others, to the working directory."""
     if config is None or isinstance(config, Mapping):
         tree = overlay({}, config or {}, Path.cwd())
@@ -39,7 +43,7 @@ def load_settings(schema: type[Settings], config: Config, *overrides: Mapping[st
         tree = overlay({}, read_file(file), file.absolute().parent)
     for layer in overrides:
         tree = overlay(tree, layer, Path.cwd())
-    return _validate(schema, tree)
+    return tree
 
 
 def to_yaml(settings: BaseModel) -> str:

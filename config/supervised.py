@@ -69,3 +69,4 @@ class RewardModelSettings(SupervisedSettings):
     data: PairSource
     eval: HeldOutSettings[PairSource] = HeldOutSettings[PairSource]()
     center_coef: NonNegative = 0.01
+    lm_coef: NonNegative = 0.0

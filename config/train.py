@@ -59,28 +59,31 @@ class RolloutSettings(Section):
 
 
 class LearnerSettings(Memory):
-    replicas: Annotated[int, Field(ge=1, le=1)] = 1
+    replicas: Count = 1
     fsdp: bool = False
     threads: Count | Auto = "auto"
     cpus: NonNegative | Auto = "auto"
     gpus: NonNegative | Auto = "auto"
 
-    @field_validator("fsdp")
-    @classmethod
-    def _is_not_sharded(cls, fsdp: bool) -> bool:
-        if fsdp:
-            raise ValueError("this version trains with one unsharded learner")
-        return fsdp
+    @model_validator(mode="after")
+    def _has_a_gpu_each(self) -> Self:
+        if self.replicas > 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
+            raise ValueError("NCCL can't join two learners on one GPU, so gpus must be above 0.5")
+        return self
+
+
+# What only a critic, or its generalised advantage estimates, would read.
+CRITIC_KEYS = ("critic", "critic_from", "critic_lr", "value_coef", "value_clip", "gamma", "lam", "center_rewards")
 
 
 class PPOSettings(Optimization):
     epochs: Count = 2
     minibatches: Count = 2
     clip: Positive = 0.2
-    advantage: Literal["gae"] = "gae"
+    advantage: Literal["gae", "grpo", "rloo"] = "gae"
     gamma: Share = 1.0
     lam: Share = 0.95
-    critic: Literal["separate"] = "separate"
+    critic: Literal["separate", "shared"] = "separate"
     critic_from: Literal["policy", "reward"] = "policy"
     critic_lr: Positive | None = None
     value_coef: NonNegative = 0.5
@@ -91,12 +94,40 @@ class PPOSettings(Optimization):
     whiten_rewards: bool = False
     missing_eos_penalty: NonNegative = 0.0
     max_approx_kl: Positive | None = None
+    importance_cap: Annotated[float, Field(ge=1)] | Auto | None = "auto"
+
+    @model_validator(mode="after")
+    def _has_the_critic_that_it_sets(self) -> Self:
+        changed = [key for key in CRITIC_KEYS if getattr(self, key) != PPOSettings.model_fields[key].default]
+        if self.advantage != "gae" and changed:
+            raise ValueError(f"{changed[0]} has no effect with advantage={self.advantage}, which has no critic")
+        if self.critic == "shared" and self.critic_from == "reward":
+            raise ValueError("a shared critic reads the policy's trunk, so it can't start from the reward model")
+        return self
+
+    @property
+    def has_separate_critic(self) -> bool:
+        return self.advantage == "gae" and self.critic == "separate"
 
 
 class EvalSettings(Section):
     prompts: DataSource | None = None
     size: Whole = 256
     every: Count = 10
+
+
+class GuardSettings(Section):
+    action: Literal["warn", "stop", "rollback"] = "warn"
+    confidence: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    min_change: NonNegative = 0.1
+    rollbacks: Count = 3
+    beta_factor: Annotated[float, Field(gt=1)] = 4.0
+    beta_floor: Positive = 0.75
+
+
+class AuditSettings(Section):
+    prompts: Annotated[int, Field(ge=8)] = 64
+    samples: Annotated[int, Field(ge=2)] = 32
 
 
 class CheckpointSettings(Section):
@@ -110,6 +141,7 @@ class ClusterSettings(Section):
     min_deadline: Positive = 30
     max_wait: Positive = 1800
     retries: Whole = 5
+    check_memory: bool = True
 
     @field_validator("address")
     @classmethod
@@ -132,11 +164,30 @@ class TrainSettings(Job):
     learner: LearnerSettings = LearnerSettings()
     ppo: PPOSettings = PPOSettings()
     eval: EvalSettings = EvalSettings()
+    guard: GuardSettings = GuardSettings()
+    audit: AuditSettings = AuditSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     cluster: ClusterSettings = ClusterSettings()
 
+    @property
+    def service_replicas(self) -> int:
+        """How many actors run frozen models apart from the workers."""
+        return sum(part.replicas for part in (self.reference, self.judge, *self.reward) if part)
+
+    @property
+    def has_judge(self) -> bool:
+        """A checker in the reward is its own judge."""
+        return self.judge is not None or any(scorer.is_checker for scorer in self.reward)
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        if self.ppo.advantage != "gae" and self.rollout.samples_per_prompt < 2:
+            raise ValueError(
+                f"ppo.advantage={self.ppo.advantage} compares the responses to one prompt, so it needs "
+                "rollout.samples_per_prompt of 2 or more"
+            )
+        if self.eval.size == 0 and self.guard.action != "warn":
+            raise ValueError(f"guard.action={self.guard.action} goes by evaluations, and eval.size=0 turns them off")
         if self.ppo.minibatches > self.rollout.batch_size:
             raise ValueError("ppo.minibatches can't be more than rollout.batch_size")
         if not any(scorer.weight for scorer in self.reward):
@@ -148,7 +199,7 @@ class TrainSettings(Job):
         if self.eval.size == 0 and (self.eval.prompts or (self.judge and not self.judge.is_checker)):
             raise ValueError("eval.size=0 turns evaluation off, so eval.prompts and the judge would go unused")
         if self.rollout.workers == 0:
-            if any(part and part.replicas for part in (self.reference, self.judge, *self.reward)):
+            if self.service_replicas or self.learner.replicas > 1:
                 raise ValueError("replicas run on Ray, and rollout.workers=0 runs without it")
             if {self.rollout.gpus, self.learner.gpus} != {"auto"}:
                 raise ValueError("gpus are reserved in Ray, and rollout.workers=0 runs without it; set device")

@@ -80,7 +80,11 @@ class Bundle:
             shutil.rmtree(inbox, ignore_errors=True)
 
     def _cache(self) -> Path:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kleash" / self.digest
+        return cache_folder() / self.digest
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kleash"
 
 
 def _describe(root: Path, path: Path) -> BundledFile:

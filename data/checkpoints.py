@@ -1,18 +1,20 @@
-"""The `checkpoints/` folder: one subfolder per saved iteration, whole or absent."""
+"""The `checkpoints/` and `pinned/` folders: one subfolder per saved iteration, whole or absent."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..config.errors import InputError
+from ..config.errors import InputError, RunError
 from .files import Piece, file_hash, new_folder, remove_folder, write_json, write_pieces
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FORMAT = 1
+POLICY_FILES = "learner/policy"
+_DAMAGE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Checkpoints:
     def iterations(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
-    def save(self, iteration: int, pieces: Iterable[Piece], keep: int) -> None:
-        """Each piece is a whole file. Older checkpoints go only once the new one is in place."""
+    def save(self, iteration: int, pieces: Iterable[Piece]) -> None:
+        """Each piece is a whole file."""
         with new_folder(self._path(iteration)) as folder:
             hashes = {}
             for piece in pieces:
@@ -41,8 +43,20 @@ class Checkpoints:
                 hashes[piece.name] = hashlib.sha256(piece.content).hexdigest()
             manifest = {"format": CHECKPOINT_FORMAT, "iteration": iteration, "sha256": hashes}
             write_json(folder / "manifest.json", manifest)
-        for old in self.iterations()[:-keep]:
-            remove_folder(self._path(old))
+
+    def keep_only(self, iterations: Container[int]) -> None:
+        for iteration in self.iterations():
+            if iteration not in iterations:
+                remove_folder(self._path(iteration))
+
+    def policy_files(self, iteration: int) -> list[Path]:
+        return sorted(self._path(iteration).glob(f"{POLICY_FILES}-*.safetensors"))
+
+    def whole(self, iteration: int) -> Checkpoint:
+        try:
+            return self._verified(iteration)
+        except (OSError, *_DAMAGE) as error:
+            raise RunError(f"The checkpoint {self._path(iteration)} is damaged ({error}).") from None
 
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if the run has not saved one yet."""
@@ -50,7 +64,7 @@ class Checkpoints:
         for iteration in reversed(self.iterations()):
             try:
                 checkpoint = self._verified(iteration)
-            except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
+            except _DAMAGE as error:
                 damage.append(f"The checkpoint {self._path(iteration)} is damaged ({error}).")
                 continue
             except OSError as error:  # this may pass, and falling back would delete the checkpoint
@@ -61,11 +75,6 @@ class Checkpoints:
         if damage:
             raise InputError(f"{' '.join(damage)} No whole one is left; delete {self.folder} to start over.")
         return None
-
-    def drop_after(self, iteration: int) -> None:
-        for later in self.iterations():
-            if later > iteration:
-                remove_folder(self._path(later))
 
     def _verified(self, iteration: int) -> Checkpoint:
         path = self._path(iteration)

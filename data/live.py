@@ -65,6 +65,7 @@ class LiveRun:
             "workers": [],
             "pending": [],
             "learner": None,
+            "learners": [],
             "services": [],
         }
         published = _read(self._status) if live else {}

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from ..config.errors import InputError
 
 RUN_FORMAT = 1
+AUDIT_FILE = "audit.json"  # an audit may come before the run, in the same folder
 
 Metrics = dict[str, float]
 
@@ -23,17 +24,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        file = self.path / "summary.json"
-        try:
-            summary = json.loads(file.read_bytes())
-            is_newer = summary["format"] > RUN_FORMAT
-        except (FileNotFoundError, NotADirectoryError):
-            raise InputError(f"{self.path} is not a run folder: it has no summary.json.") from None
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise InputError(f"Can't read {file}: {error}.") from None
-        if is_newer:
-            raise InputError(f"{self.path} has run format {summary['format']}. Upgrade kleash to open it.")
-        return summary
+        return read_stored(self.path / "summary.json")
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -44,6 +35,20 @@ class Run:
             return [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
             raise InputError(f"{file} has a damaged line: {error}.") from None
+
+
+def read_stored(file: Path) -> dict[str, Any]:
+    """summary.json or audit.json."""
+    try:
+        content = json.loads(file.read_bytes())
+        is_newer = content["format"] > RUN_FORMAT
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{file.parent} is not a run folder: it has no {file.name}.") from None
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"Can't read {file}: {error}.") from None
+    if is_newer:
+        raise InputError(f"{file.parent} has run format {content['format']}. Upgrade kleash to open it.")
+    return content
 
 
 def load_run(path: Run | str | os.PathLike[str]) -> Run:

@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -14,8 +14,8 @@ from filelock import Timeout
 
 from ..config.errors import InputError, RunError
 from .checkpoints import Checkpoints
-from .files import remove_folder, remove_partials, write_file, write_json
-from .run import RUN_FORMAT, Metrics, Run, run_lock
+from .files import Piece, remove_folder, remove_partials, write_file, write_json
+from .run import AUDIT_FILE, RUN_FORMAT, Metrics, Run, run_lock
 from .trajectories import Trajectories
 
 
@@ -24,21 +24,28 @@ def choose_out(out: Path | None, default: str) -> Path:
     if out is None:
         names = (default if number == 1 else f"{default}-{number}" for number in count(1))
         out = next(path for name in names if not (path := Path("runs", name).absolute()).exists())
-    try:
-        parent = next(path for path in (out, *out.parents) if path.exists())
-        is_taken = out.is_dir() and any(path.name != ".lock" for path in out.iterdir())
-    except OSError as error:
-        raise InputError(f"Can't write to {out}: {error.strerror}. Choose another out.") from None
-    if is_taken:
+    check_writable(out)
+    if out.is_dir() and any(path.name not in (".lock", *_audit_files(out)) for path in out.iterdir()):
         hint = (
             f", or continue it with `kleash resume {out}`"
             if (out / "tensorboard").exists() and not (out / "config.json").exists()
             else ""
         )
         raise InputError(f"{out} already exists, and kleash never overwrites it. Choose another out{hint}.")
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Can't write to {out}: {parent} is not a writable folder. Choose another out.")
     return out
+
+
+def check_writable(out: Path) -> None:
+    try:
+        parent = next(path for path in (out, *out.parents) if path.exists())
+    except OSError as error:
+        raise InputError(f"Can't write to {out}: {error.strerror}. Choose another out.") from None
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.R_OK):
+        raise InputError(f"Can't write to {out}: {parent} is not a writable folder. Choose another out.")
+
+
+def _audit_files(folder: Path) -> tuple[str, ...]:
+    return (AUDIT_FILE, "report.html") if (folder / AUDIT_FILE).exists() else ()
 
 
 class RunFolder:
@@ -46,6 +53,7 @@ class RunFolder:
         self.path = path
         self.run = Run(path)
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.pinned = Checkpoints(path / "pinned")
 
     @staticmethod
     @contextmanager
@@ -111,10 +119,28 @@ class RunFolder:
         files = (file for file in (self.path / kind).glob("*.parquet") if file.stem.isdecimal())
         return dict(sorted((int(file.stem), file) for file in files))
 
+    def save_checkpoint(self, iteration: int, pieces: Iterable[Piece], keep: int) -> None:
+        """Older checkpoints go only once the new one is in place."""
+        self.checkpoints.save(iteration, pieces)
+        self.checkpoints.keep_only(self.checkpoints.iterations()[-keep:])
+        self._drop_outdone_pins()
+
+    def pin(self, iteration: int, pieces: Iterable[Piece]) -> None:
+        """Keep this state as the best so far."""
+        self.pinned.save(iteration, pieces)
+        self._drop_outdone_pins()
+
+    def _drop_outdone_pins(self) -> None:
+        """A run that goes back to a checkpoint needs what was best then."""
+        pins = self.pinned.iterations()
+        moments = [*self.checkpoints.iterations(), *pins[-1:]]
+        self.pinned.keep_only({max((pin for pin in pins if pin <= moment), default=-1) for moment in moments})
+
     def rewind(self, iteration: int) -> None:
         """Forget what was recorded after `iteration`, which is about to be run again."""
         remove_partials(self.path)
-        self.checkpoints.drop_after(iteration)
+        for saved in (self.checkpoints, self.pinned):
+            saved.keep_only(range(iteration + 1))
         kept = [line for line in self.run.metrics if line["iteration"] <= iteration]
         write_file(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         for kind in ("trajectories", "evaluations"):
@@ -129,7 +155,7 @@ class RunFolder:
         for path in self.path.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-            else:
+            elif path.name not in _audit_files(self.path):
                 path.unlink()
 
 

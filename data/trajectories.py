@@ -29,6 +29,7 @@ SAMPLED = pa.schema(
         ("logprobs", pa.list_(pa.float32())),
     ]
 )
+# A shared critic adds `values`.
 # Later stages add `ref_logprobs` and `kl`; `reward/NAME` for each part of the reward, and `judge`;
 # `cut/NAME`, `metric/NAME` and `extra/NAME` where a scorer reports them; then `reward` and `accuracy`.
 
@@ -76,6 +77,9 @@ class Trajectories:
         """One float per response; NaN where there is none."""
         return self.table[column].cast(pa.float64()).to_numpy()
 
+    def penalised_rewards(self, missing_eos_penalty: float) -> np.ndarray:
+        return self.numbers("reward") - missing_eos_penalty * (1 - self.numbers("finished"))
+
     def per_token(self, column: str) -> np.ndarray:
         """The values of all responses, end to end."""
         return self.table[column].combine_chunks().flatten().to_numpy()
@@ -88,7 +92,10 @@ class Trajectories:
 
     def scored(self) -> "Trajectories":
         """Only the responses that have a reward."""
-        return Trajectories(self.table.filter(pa.array(np.isfinite(self.numbers("reward")))))
+        return self.where(np.isfinite(self.numbers("reward")))
+
+    def where(self, mask: np.ndarray) -> "Trajectories":
+        return Trajectories(self.table.filter(pa.array(mask)))
 
     def mean(self, column: str) -> float | None:
         values = self.numbers(column) if column in self else np.empty(0)

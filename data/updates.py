@@ -10,13 +10,13 @@ class StepStats:
 
     applied: bool  # false if a gradient was not finite
     grad_norm: float
-    critic_grad_norm: float
+    critic_grad_norm: float | None
     policy_loss: float
-    value_loss: float
     entropy: float
     clip_fraction: float
     approx_kl: float
     logprob_gap: float
+    value_loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,4 +24,6 @@ class Update:
     steps: Sequence[StepStats]
     beta: float
     lr: float
-    explained_variance: float
+    explained_variance: float | None
+    logprob_gap: float  # between the sampler and the learner as it was before the update
+    truncated: float | None  # the share of importance weights that met their cap

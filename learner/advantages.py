@@ -30,6 +30,30 @@ def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: flo
     return advantages, advantages + values
 
 
+def group_advantages(totals: Tensor, groups: Tensor, leave_one_out: bool) -> Tensor:
+    """Each response's total reward, less the mean of its prompt's responses, or of the others; all [responses]."""
+    counts = groups.bincount()[groups]
+    above_mean = totals - _group_means(totals, groups)
+    return above_mean * counts / (counts - 1).clamp(min=1) if leave_one_out else above_mean
+
+
+def group_spreads(scores: Tensor, groups: Tensor) -> Tensor:
+    """GRPO's divisor: the standard deviation of the scores of each response's prompt.
+
+    It divides the KL term too, so it is at least a quarter of the batch's typical one. Else a prompt whose
+    responses all score alike would get an endless β.
+    """
+    variances = _group_means((scores - _group_means(scores, groups)).square(), groups)
+    typical = variances.mean().sqrt()
+    is_flat = typical <= 1e-6 * scores.abs().max()
+    return torch.ones_like(scores) if is_flat else variances.sqrt().clamp(min=typical / 4)
+
+
+def _group_means(values: Tensor, groups: Tensor) -> Tensor:
+    counts = groups.bincount()
+    return (values.new_zeros(len(counts)).index_add(0, groups, values) / counts)[groups]
+
+
 def whiten(values: Tensor) -> tuple[Tensor, float]:
     """Mean 0 and variance 1, with the divisor, by which whatever is weighed against them must shrink too."""
     spread = float(values.std(correction=0)) + 1e-8

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from ..models.packing import microbatches
 
 
 @dataclass(frozen=True)
@@ -17,39 +14,44 @@ class TokenTargets:
 
     old_logprobs: Tensor
     ref_logprobs: Tensor
+    importance: Tensor  # corrects for a sampler that differs from the learner; else 1
     old_values: Tensor
     advantages: Tensor
     returns: Tensor
+    kl_weights: Tensor  # β in the units of the advantages, or 0 if the KL is already inside them
     later_kl: Tensor  # the log-ratios of the tokens still to come, summed; for the KL as a loss term
+
+    def __getitem__(self, tokens: Tensor | slice) -> "TokenTargets":
+        return TokenTargets(*(getattr(self, field.name)[tokens] for field in fields(self)))
 
 
 @dataclass(frozen=True)
 class Experience:
     prompts: list[np.ndarray]
     responses: list[np.ndarray]
+    groups: np.ndarray  # [responses]: those to one prompt have the same number
     targets: TokenTargets
-    kl_weight: float  # β in the units of the advantages, or 0 if the KL is already inside them
 
     @property
     def tokens(self) -> int:
         return len(self.targets.advantages)
 
-    def select(self, rows: np.ndarray) -> "Experience":
-        starts = [0, *accumulate(len(response) for response in self.responses)]
-        at = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in map(int, rows)])
-        index = torch.tensor(at, device=self.targets.advantages.device)
-        targets = TokenTargets(*(getattr(self.targets, field.name)[index] for field in fields(TokenTargets)))
+    def select(self, rows: np.ndarray | slice) -> "Experience":
+        chosen, starts = np.arange(len(self.responses))[rows].tolist(), token_starts(self.responses)
+        at = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in chosen])
         return Experience(
-            [self.prompts[row] for row in rows],
-            [self.responses[row] for row in rows],
-            targets,
-            self.kl_weight,
+            [self.prompts[row] for row in chosen],
+            [self.responses[row] for row in chosen],
+            self.groups[rows],
+            self.targets[torch.tensor(at, device=self.targets.advantages.device)],
         )
 
     def minibatches(self, count: int, random: np.random.Generator) -> Iterator["Experience"]:
-        shuffled = random.permutation(len(self.responses))
+        """The responses to one prompt stay side by side, so that it is computed once for them all."""
+        shuffled = np.argsort(random.permutation(self.groups.max() + 1)[self.groups], kind="stable")
         return (self.select(rows) for rows in np.array_split(shuffled, count) if len(rows))
 
-    def microbatches(self, budget: int) -> Iterator["Experience"]:
-        lengths = [len(prompt) + len(response) for prompt, response in zip(self.prompts, self.responses, strict=True)]
-        return (self.select(np.arange(rows.start, rows.stop)) for rows in microbatches(lengths, budget))
+
+def token_starts(responses: list[np.ndarray]) -> list[int]:
+    """Where each response begins among the tokens of all, and where the last one ends."""
+    return np.cumsum([0, *map(len, responses)]).tolist()

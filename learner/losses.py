@@ -28,11 +28,6 @@ def kl_loss(ratio: Tensor, log_ratio_to_reference: Tensor, later_kl: Tensor) -> 
     return ratio * (log_ratio_to_reference - 1 + later_kl) + 1
 
 
-def entropy(distribution: Tensor) -> Tensor:
-    """Of log-distributions, [tokens, vocabulary]."""
-    return -(distribution.exp() * distribution.clamp(min=torch.finfo().min)).sum(-1)
-
-
 def approx_kl(log_ratio: Tensor) -> Tensor:
     """ρ − 1 − log ρ, an estimate of KL(old policy ‖ policy) that is never negative."""
     return log_ratio.expm1() - log_ratio

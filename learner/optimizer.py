@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..config.sections import Optimization
 from ..data.files import Piece
-from ..models.weights import from_piece, to_pieces, trainable
+from ..models.weights import from_piece, laid_out_like, to_pieces, trainable, whole
 
 
 def lr_factor(iteration: int, iterations: int, settings: Optimization) -> float:
@@ -37,16 +37,21 @@ class Optimizer:
         for group in self._adam.param_groups:
             group["lr"] = self.lr
 
-    def clip(self) -> float:
-        """Clip the gradient, and return its norm from before. If that is not finite, don't `step`."""
+    def gradient_norm(self) -> float:
+        """If it is not finite, don't `step`."""
         gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        if self._settings.max_grad_norm is not None and norm > self._settings.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self._parameters.values(), self._settings.max_grad_norm, norm)
-        return float(norm)
+        return float(whole(nn.utils.get_total_norm(gradients)))
 
-    def step(self) -> None:
+    def step(self, gradient_norm: float) -> None:
+        limit = self._settings.max_grad_norm
+        if limit is not None and gradient_norm > limit:
+            for parameter in self._parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(limit / gradient_norm)
         self._adam.step()
+
+    def forget(self) -> None:
+        self._adam.state.clear()
 
     def zero_grad(self) -> None:
         self._adam.zero_grad()
@@ -67,6 +72,6 @@ class Optimizer:
             name, _, state = key.partition(":")
             parameter = self._parameters[name]
             if state:
-                self._adam.state[parameter][state] = tensor.to(parameter.device, copy=True)
+                self._adam.state[parameter][state] = laid_out_like(parameter, tensor)
             else:
-                parameter.copy_(tensor)
+                parameter.copy_(laid_out_like(parameter, tensor))

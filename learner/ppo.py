@@ -2,86 +2,42 @@
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
 
-from ..config.sections import LoraSettings, Memory
-from ..config.train import KLSettings, PPOSettings
-from ..data.bundles import Bundle
 from ..data.files import Piece
 from ..data.order import Stream, generator
 from ..data.trajectories import Trajectories
 from ..data.updates import StepStats, Update
 from ..models.compute import Compute
-from ..models.critic import Critic
-from ..models.export import export
-from ..models.loading import load_model, recompute_activations
-from ..models.lora import add_adapters
-from ..models.packing import microbatches
-from ..models.policy import Policy, chosen
-from ..models.source import ModelSource
-from ..models.weights import Weights, trainable
+from ..models.head import Objective
+from ..models.weights import Weights
 from . import losses
-from .advantages import explained_variance, following, gae, sums_to_go, token_rewards, whiten
+from .advantages import explained_variance
 from .controllers import Moments, adapted_beta
-from .experience import Experience, TokenTargets
-from .optimizer import Optimizer
+from .experience import Experience, TokenTargets, token_starts
+from .networks import Networks
+from .spec import LearnerSpec
+from .targets import Observed, token_targets
 
-
-@dataclass(frozen=True)
-class RewardCritic:
-    """A reward model that the critic starts from, and its weight in the reward."""
-
-    model: ModelSource
-    weight: float
-
-
-@dataclass(frozen=True)
-class LearnerSpec:
-    model: ModelSource
-    critic: RewardCritic | None
-    lora: LoraSettings
-    ppo: PPOSettings
-    kl: KLSettings
-    memory: Memory
-    temperature: float
-    iterations: int
-    seed: int
-
-    @property
-    def bundles(self) -> list[Bundle]:
-        return self.model.bundles + (self.critic.model.bundles if self.critic else [])
-
-    def build(self, compute: Compute) -> "PPOLearner":
-        return PPOLearner(self, compute)
+_STATE = "learner/state.json"
+_BF16_IMPORTANCE_CAP = 2.0
 
 
 class PPOLearner:
     def __init__(self, spec: LearnerSpec, compute: Compute) -> None:
-        self._spec = spec
-        self._ppo = spec.ppo
-        self.policy = Policy(load_model(spec.model, compute), compute)
-        self._adapters = add_adapters(self.policy.model, spec.lora, spec.seed)
-        if spec.critic:
-            trunk = load_model(spec.critic.model, compute, AutoModelForSequenceClassification)
-        else:
-            trunk = load_model(spec.model, compute)
-        self.critic = Critic(trunk, compute)
-        add_adapters(trunk, spec.lora, spec.seed, is_classifier=bool(spec.critic))
-        if spec.memory.gradient_checkpointing:
-            recompute_activations(self.policy.model)
-            recompute_activations(self.critic)
-        # Two optimisers, clipped apart: the critic's gradient is in the reward's units, the policy's is not.
-        self._optimizers = {
-            "policy": Optimizer(self.policy.model, spec.ppo),
-            "critic": Optimizer(self.critic, spec.ppo, spec.ppo.critic_lr),
-        }
+        self._spec, self._ppo, self._team = spec, spec.ppo, spec.team
+        self.networks = Networks(spec, compute)
+        self.policy, self.critic = self.networks.policy, self.networks.critic
+        self._optimizers = self.networks.optimizers
+        cap = spec.ppo.importance_cap
+        self._importance_cap = (_BF16_IMPORTANCE_CAP if compute.uses_bf16 else None) if cap == "auto" else cap
         self.beta = spec.kl.beta
+        self._least_beta = 0.0
         self._scores = Moments()
 
     def update(self, iteration: int, trajectories: Trajectories) -> Update:
@@ -94,86 +50,119 @@ class PPOLearner:
             steps.append(self._step(minibatch))
             if steps[-1].approx_kl > (self._ppo.max_approx_kl or math.inf):
                 break
-        fit = explained_variance(experience.targets.old_values, experience.targets.returns)
-        update = Update(steps, self.beta, self._optimizers["policy"].lr, fit)
+        update = self._report(steps, experience.targets, trajectories)
         if any(step.applied for step in steps):  # a batch that overflowed leaves no trace
             self._scores = self._scores.including(self._penalised_scores(trajectories))
-            self.beta = adapted_beta(self.beta, trajectories.mean("kl") or 0.0, len(trajectories), self._spec.kl)
+            beta = adapted_beta(self.beta, trajectories.mean("kl") or 0.0, len(trajectories), self._spec.kl)
+            self.beta = max(beta, self._least_beta)
         return update
 
     @torch.no_grad()
     def prepare(self, trajectories: Trajectories) -> Experience:
         prompts, responses = trajectories.token_ids("prompt_ids"), trajectories.token_ids("completion_ids")
-        lengths = torch.tensor(trajectories.lengths(), device=self.policy.model.device)
-        old, reference = (self._tensor(trajectories.per_token(name)) for name in ("logprobs", "ref_logprobs"))
+        groups = np.unique(trajectories.numbers("row"), return_inverse=True)[1]
+        sampled, reference = (self._tensor(trajectories.per_token(name)) for name in ("logprobs", "ref_logprobs"))
         scores = self._penalised_scores(trajectories)
         centre, scale = self._centre_and_scale(scores)
-        if self._spec.critic and not self._scores.count:
-            self.critic.start_as_reward_model(self._spec.critic.weight / scale, -centre / scale)
-        sizes = trajectories.lengths("prompt_ids") + trajectories.lengths()
-        cuts = microbatches(sizes, self._spec.memory.microbatch_tokens)
-        values = torch.cat([self.critic(prompts[rows], responses[rows]) for rows in cuts])
+        recomputed, values = sampled, torch.zeros_like(sampled)
+        if self._importance_cap:
+            policy, temperature = self.networks.run_policy, self._spec.temperature
+            recomputed = self._per_token(lambda *batch: policy(*batch, temperature).logprobs, prompts, responses)
+        if self.critic and self.networks.run_critic:
+            if self._spec.critic and not self._scores.count:
+                self.critic.start_as_reward_model(self._spec.critic.weight / scale, -centre / scale)
+            values = self._per_token(self.networks.run_critic, prompts, responses)
+        elif self.policy.value_head:
+            values = self._tensor(trajectories.per_token("values"))
 
-        # β is in the reward's units, so whatever divides the rewards or the advantages divides it too.
-        beta_in_reward = self.beta if self._spec.kl.placement == "reward" else 0.0
-        rewards = token_rewards(self._tensor(scores - centre), old - reference, lengths, beta_in_reward) / scale
-        advantages, returns = gae(rewards, values, lengths, self._ppo.gamma, self._ppo.lam)
-        advantages, spread = whiten(advantages) if self._ppo.whiten_advantages else (advantages, 1.0)
-        later_kl = self._ppo.gamma * following(sums_to_go(old - reference, lengths, self._ppo.gamma), lengths)
-
-        targets = TokenTargets(old, reference, values, advantages, returns, later_kl - later_kl.mean())
-        return Experience(prompts, responses, targets, (self.beta - beta_in_reward) / scale / spread)
+        lengths, numbers = (self._tensor(array).long() for array in (trajectories.lengths(), groups))
+        observed = Observed(self._tensor(scores - centre), lengths, numbers, sampled, recomputed, reference, values)
+        targets = token_targets(observed, self._ppo, self.beta, self._spec.kl.placement, scale, self._importance_cap)
+        return Experience(prompts, responses, groups, targets)
 
     def backward(self, minibatch: Experience) -> dict[str, float]:
-        """Add the gradient of the minibatch's loss, a mean over its tokens however it is cut up."""
-        means: dict[str, Tensor] = {}
-        for micro in minibatch.microbatches(self._spec.memory.microbatch_tokens):
-            for loss_of in (self._policy_loss, self._critic_loss):
-                loss, per_token = loss_of(micro)
-                (loss.sum() / minibatch.tokens).backward()
-                for name, values in per_token.items():
-                    means[name] = means.get(name, 0) + values.detach().sum() / minibatch.tokens
-        return {name: float(mean) for name, mean in means.items()}
+        """Add the gradient of the minibatch's loss: a mean over its tokens, however it is cut up and shared out."""
+        networks, sums = self.networks, {}
+        budget = self._spec.memory.microbatch_tokens
+        for turn in self._team.turns(self.policy.packer, minibatch.prompts, minibatch.responses, budget):
+            micro = minibatch.select(turn.rows)
+            weight = turn.counts * self._team.size / minibatch.tokens  # torch takes the mean over the learners
+            with self._team.taking(turn, networks.run_policy):
+                measured = self._policy_backward(micro, weight)
+            if networks.run_critic:
+                with self._team.taking(turn, networks.run_critic):
+                    errors = self._value_errors(networks.run_critic(micro.prompts, micro.responses), micro.targets)
+                    (weight * self._ppo.value_coef * errors.sum()).backward()
+                measured["value_loss"] = errors
+            for name, values in measured.items():
+                sums[name] = sums.get(name, 0) + turn.counts * values.detach().sum() / minibatch.tokens
+        return dict(zip(sums, self._team.total(torch.stack(list(sums.values()))).tolist(), strict=True))
 
-    def _policy_loss(self, batch: Experience) -> tuple[Tensor, dict[str, Tensor]]:
+    def _policy_backward(self, batch: Experience, weight: float) -> dict[str, Tensor]:
+        """Returns what was measured, for each token."""
         targets = batch.targets
-        distribution = self.policy.distributions(batch.prompts, batch.responses, self._spec.temperature)
-        logprobs = chosen(distribution, self.policy.tokens(batch.responses))
-        entropy = losses.entropy(distribution if self._ppo.entropy_coef else distribution.detach())
-        log_ratio = logprobs - targets.old_logprobs
-        ratio = log_ratio.exp()
-
-        surrogate = losses.clipped_surrogate(ratio, targets.advantages, self._ppo.clip)
-        loss = -surrogate - self._ppo.entropy_coef * entropy
-        if batch.kl_weight:
-            loss = loss + batch.kl_weight * losses.kl_loss(ratio, logprobs - targets.ref_logprobs, targets.later_kl)
-        return loss, {
-            "policy_loss": -surrogate,
-            "entropy": entropy,
-            "clip_fraction": (ratio - 1).abs() > self._ppo.clip,
+        objective = Objective(
+            lambda tokens, logprobs: weight * self._token_losses(logprobs, targets[tokens]),
+            weight * self._ppo.entropy_coef,
+        )
+        output = self.networks.run_policy(batch.prompts, batch.responses, self._spec.temperature, objective)
+        log_ratio, loss = output.logprobs - targets.old_logprobs, output.loss
+        measured = {
+            "policy_loss": -losses.clipped_surrogate(log_ratio.exp(), targets.advantages, self._ppo.clip),
+            "entropy": output.entropy,
+            "clip_fraction": log_ratio.expm1().abs() > self._ppo.clip,
             "approx_kl": losses.approx_kl(log_ratio),
             "logprob_gap": log_ratio.abs(),
         }
+        if output.values is not None:
+            measured["value_loss"] = self._value_errors(output.values, targets)
+            loss = loss + weight * self._ppo.value_coef * measured["value_loss"].sum()
+        loss.backward()
+        return measured
 
-    def _critic_loss(self, batch: Experience) -> tuple[Tensor, dict[str, Tensor]]:
-        values = self.critic(batch.prompts, batch.responses)
-        error = losses.value_loss(values, batch.targets.old_values, batch.targets.returns, self._ppo.value_clip)
-        return self._ppo.value_coef * error, {"value_loss": error}
+    def _token_losses(self, logprobs: Tensor, targets: TokenTargets) -> Tensor:
+        ratio = (logprobs - targets.old_logprobs).exp()
+        surrogate = losses.clipped_surrogate(ratio, targets.advantages, self._ppo.clip)
+        kl = losses.kl_loss(ratio, logprobs - targets.ref_logprobs, targets.later_kl)
+        return targets.importance * (targets.kl_weights * kl - surrogate)
+
+    def _value_errors(self, values: Tensor, targets: TokenTargets) -> Tensor:
+        return losses.value_loss(values, targets.old_values, targets.returns, self._ppo.value_clip)
 
     def _step(self, minibatch: Experience) -> StepStats:
         means = self.backward(minibatch)
-        norms = {name: optimizer.clip() for name, optimizer in self._optimizers.items()}
+        norms = {name: optimizer.gradient_norm() for name, optimizer in self._optimizers.items()}
         is_finite = all(map(math.isfinite, norms.values()))
-        for optimizer in self._optimizers.values():
+        for name, optimizer in self._optimizers.items():
             if is_finite:
-                optimizer.step()
+                optimizer.step(norms[name])
             optimizer.zero_grad()
-        return StepStats(applied=is_finite, grad_norm=norms["policy"], critic_grad_norm=norms["critic"], **means)
+        return StepStats(applied=is_finite, grad_norm=norms["policy"], critic_grad_norm=norms.get("critic"), **means)
 
     def _minibatches(self, iteration: int, experience: Experience) -> Iterator[Experience]:
         for epoch in range(self._ppo.epochs):
             random = generator(self._spec.seed, Stream.MINIBATCH, iteration, epoch)
             yield from experience.minibatches(self._ppo.minibatches, random)
+
+    def _per_token(self, run: Callable[..., Tensor], prompts: list[np.ndarray], responses: list[np.ndarray]) -> Tensor:
+        """One forward pass over the batch, shared out. Every learner gets all of the result."""
+        starts = token_starts(responses)
+        outputs = torch.zeros(starts[-1], device=self.policy.model.device)
+        for rows, counts, _ in self._team.turns(
+            self.policy.packer, prompts, responses, self._spec.memory.microbatch_tokens
+        ):
+            output = run(prompts[rows], responses[rows])
+            if counts:
+                outputs[starts[rows.start] : starts[rows.stop]] = output
+        return self._team.total(outputs)
+
+    def _report(self, steps: list[StepStats], targets: TokenTargets, trajectories: Trajectories) -> Update:
+        fit = explained_variance(targets.old_values, targets.returns) if "critic" in self._optimizers else None
+        gap, truncated = steps[0].logprob_gap, None  # only before the first step do both hold the same weights
+        if self._importance_cap:
+            gaps = targets.old_logprobs - self._tensor(trajectories.per_token("logprobs"))
+            gap, truncated = float(gaps.abs().mean()), float((gaps.exp() > self._importance_cap).float().mean())
+        return Update(steps, self.beta, self._optimizers["policy"].lr, fit, gap, truncated)
 
     def _centre_and_scale(self, scores: np.ndarray) -> tuple[float, float]:
         """What to take from each score, and what to divide all rewards by."""
@@ -181,28 +170,34 @@ class PPOLearner:
         return moments.mean if self._ppo.center_rewards else 0.0, moments.spread if self._ppo.whiten_rewards else 1.0
 
     def _penalised_scores(self, trajectories: Trajectories) -> np.ndarray:
-        return trajectories.numbers("reward") - self._ppo.missing_eos_penalty * (1 - trajectories.numbers("finished"))
+        return trajectories.penalised_rewards(self._ppo.missing_eos_penalty)
 
     def _tensor(self, array: object) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.policy.model.device)
 
-    def weights(self) -> Weights:
-        return Weights.of(trainable(self.policy.model))
+    def weights(self) -> Iterator[Weights]:
+        return self.networks.weights()
 
-    def export(self) -> Iterator[Piece]:
-        return export(self.policy.model, self._spec.model, self._adapters)
+    def policy_pieces(self) -> Iterator[Piece]:
+        return self.networks.policy_pieces()
 
     def checkpoint(self) -> Iterator[Piece]:
-        state = {"beta": self.beta, "beta_setting": self._spec.kl.beta, "scores": asdict(self._scores)}
-        yield Piece("learner/state.json", json.dumps(state).encode())
-        for name, optimizer in self._optimizers.items():
-            yield from optimizer.pieces(f"learner/{name}")
+        betas = {"beta": self.beta, "least_beta": self._least_beta, "beta_setting": self._spec.kl.beta}
+        yield Piece(_STATE, json.dumps({**betas, "scores": asdict(self._scores)}).encode())
+        yield from self.networks.pieces()
 
     def restore(self, piece: Piece) -> None:
-        if piece.name != "learner/state.json":
-            self._optimizers[piece.name.removeprefix("learner/").partition("-")[0]].restore(piece)
+        if piece.name != _STATE:
+            self.networks.restore(piece)
             return
         state = json.loads(bytes(piece.content))
         self._scores = Moments(**state["scores"])
-        if self._spec.kl.target and state["beta_setting"] == self._spec.kl.beta:  # else the settings say what β is
-            self.beta = state["beta"]
+        if state["beta_setting"] == self._spec.kl.beta:  # else the user has said what β is to be now
+            self._least_beta = max(self._least_beta, state.get("least_beta", 0.0))
+            self.beta = max(state["beta"] if self._spec.kl.target else self.beta, self._least_beta)
+
+    def turn_back(self, beta: float) -> None:
+        """Get ready to `restore` an earlier state, and never again let β fall below `beta`."""
+        self.beta = self._least_beta = beta
+        for optimizer in self._optimizers.values():
+            optimizer.forget()

@@ -11,9 +11,10 @@ from ..config.supervised import SFTSettings
 from ..data.layouts import Demonstration
 from ..models.compute import Compute
 from ..models.export import save_model
+from ..models.head import chosen
 from ..models.loading import load_model
 from ..models.lora import add_adapters
-from ..models.policy import Policy, chosen
+from ..models.policy import Policy
 from ..models.source import ModelSource, context_length
 from ..models.text import Codec
 from .supervised import SupervisedLearner

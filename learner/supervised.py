@@ -48,9 +48,9 @@ class SupervisedLearner(ABC, Generic[Example, Encoded]):
     def step(self, iteration: int, iterations: int, examples: Sequence[Encoded]) -> Metrics:
         self._optimizer.schedule(iteration, iterations)
         metrics = self._pass(examples)
-        norm = self._optimizer.clip()
+        norm = self._optimizer.gradient_norm()
         if math.isfinite(norm):
-            self._optimizer.step()
+            self._optimizer.step(norm)
         self._optimizer.zero_grad()
         return {**metrics, "grad_norm": norm, "lr": self._optimizer.lr}
 

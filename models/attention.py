@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,45 +19,64 @@ from transformers.masking_utils import sdpa_mask
 
 PACKED_SDPA = "kleash_packed_sdpa"
 
-_lengths: ContextVar[np.ndarray | None] = ContextVar("lengths of the packed sequences", default=None)
+
+class Segment(NamedTuple):
+    """A stretch of the packed row. It may go on from the first `borrowed` tokens of a longer one, at `root`."""
+
+    start: int
+    length: int
+    root: int
+    borrowed: int
+
+
+_segments: ContextVar[list[Segment] | None] = ContextVar("the segments of the packed row", default=None)
 
 
 @contextmanager
-def sequences_of(lengths: np.ndarray | None) -> Iterator[None]:
+def made_of(segments: list[Segment] | None) -> Iterator[None]:
     """Tell the forward passes in this block how their one row is made up."""
-    token = _lengths.set(lengths)
+    token = _segments.set(segments)
     try:
         yield
     finally:
-        _lengths.reset(token)
+        _segments.reset(token)
 
 
 @dataclass(frozen=True)
 class _Blocks:
-    """Stands in for the mask. Sequences of like length form a group, which attends as one batch."""
+    """Stands in for the mask. Segments of like length form a group, which attends as one batch."""
 
-    places: list[Tensor]  # per group, [sequences, length]: where each position lies in the packed row
-    masks: list[Tensor]  # per group, [sequences, 1, length, length]
+    queries: list[Tensor]  # per group, [segments, own length]: where each position lies in the packed row
+    keys: list[Tensor]  # per group, [segments, borrowed and own length]
+    masks: list[Tensor]  # per group, [segments, 1, queries, keys]
     order: Tensor  # [tokens]: where each token of the row lies in the groups' outputs, laid end to end
 
 
 def _mask(*, mask_function: Callable[..., Tensor], device: torch.device, **options: Any) -> Any:
-    lengths = _lengths.get()
-    if lengths is None or len(lengths) == 1 or options.get("use_vmap"):
+    segments = _segments.get()
+    if segments is None or len(segments) == 1 or options.get("use_vmap"):
         return sdpa_mask(mask_function=mask_function, device=device, **options)
-    starts, sizes = lengths.cumsum() - lengths, np.ceil(np.log2(np.maximum(lengths, 16)))
-    places, masks, order, filled = [], [], np.empty(lengths.sum(), np.int64), 0
-    zero = torch.zeros((1, 1, 1), dtype=torch.long, device=device)
+
+    def tensor(array: Any) -> Tensor:
+        return torch.tensor(array, device=device)
+
+    table = np.array(segments)
+    sizes = np.ceil(np.log2(np.maximum(table[:, [1, 3]], 16))) @ [64, 1]
+    queries, keys, masks, order, filled = [], [], [], np.empty(table[:, 1].sum(), np.int64), 0
     for size in np.unique(sizes):
-        start, length = starts[sizes == size, None], lengths[sizes == size, None]
-        steps = np.arange(length.max())
-        real, place = steps < length, start + np.minimum(steps, length - 1)
-        order[place[real]] = filled + np.flatnonzero(real)
-        filled += real.size
-        places.append(at := torch.tensor(place, device=device))
-        allowed = mask_function(zero, zero, at[:, :, None], at[:, None, :])
-        masks.append((allowed & torch.tensor(real, device=device)[:, None, :])[:, None])
-    return _Blocks(places, masks, torch.tensor(order, device=device))
+        start, length, root, borrowed = table[sizes == size].T[:, :, None]
+        asking, seen = np.arange(length.max()), np.arange((borrowed + length).max())
+        is_query, is_key = asking < length, seen < borrowed + length
+        asking, seen = np.minimum(asking, length - 1), np.minimum(seen, borrowed + length - 1)
+        order[(start + asking)[is_query]] = filled + np.flatnonzero(is_query)
+        filled += is_query.size
+        queries.append(tensor(start + asking))
+        keys.append(tensor(np.where(seen < borrowed, root + seen, start + seen - borrowed)))
+        # The rule is asked about the same positions in the root, which lie in one piece.
+        zero = tensor([[[0]]])
+        allowed = mask_function(zero, zero, tensor(root + borrowed + asking)[:, :, None], tensor(root + seen)[:, None])
+        masks.append((allowed & tensor(is_key)[:, None, :])[:, None])
+    return _Blocks(queries, keys, masks, tensor(order))
 
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -65,11 +84,16 @@ def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attent
     if not isinstance(attention_mask, _Blocks):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     outputs = []
-    for places, mask in zip(attention_mask.places, attention_mask.masks, strict=True):
-        gathered = (states[0].transpose(0, 1).index_select(0, places.flatten()) for states in (query, key, value))
-        queries, keys, values = (states.unflatten(0, places.shape).transpose(1, 2) for states in gathered)
-        outputs.append(sdpa_attention_forward(module, queries, keys, values, mask, **options)[0].flatten(0, 1))
+    for asking, seen, mask in zip(attention_mask.queries, attention_mask.keys, attention_mask.masks, strict=True):
+        states = _at(query, asking), _at(key, seen), _at(value, seen)
+        outputs.append(sdpa_attention_forward(module, *states, mask, **options)[0].flatten(0, 1))
     return torch.cat(outputs).index_select(0, attention_mask.order)[None], None
+
+
+def _at(states: Tensor, places: Tensor) -> Tensor:
+    return (
+        states.squeeze(0).transpose(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+    )
 
 
 AttentionInterface.register(PACKED_SDPA, _attend)

@@ -26,20 +26,27 @@ class Classifier:
 
     def encode(self, text: Prompt) -> tuple[list[int], bool]:
         """Token ids, and whether the start was cut off to fit. The response is at the end, so it is kept."""
-        if isinstance(text, str) or not self.tokenizer.chat_template:
-            return encode(self.tokenizer, plain_text(text), self.max_tokens)
-        rendered = render_chat(self.tokenizer, text, add_generation_prompt=False)
-        return encode(self.tokenizer, rendered, self.max_tokens, add_special_tokens=False)
+        return encode_for(self.tokenizer, text, self.max_tokens)
+
+    def hidden_states(self, sequences: Sequence[list[int]], tails: Sequence[int]) -> Tensor:
+        """Of a causal model, at the last `tails[i]` tokens of sequence i; in fp32."""
+        assert self.packer
+        with self._compute.autocast():
+            return self.packer.hidden_states(self.packer.batch(sequences, tails)).float()
 
     def logits(self, sequences: Sequence[list[int]]) -> Tensor:
         """[sequences, labels] in fp32."""
         if self.packer:
             # transformers would look for the last token by comparing with the pad token, which may be EOS.
-            with self._compute.autocast():
-                hidden = self.packer.hidden_states(self.packer.batch(sequences, [1] * len(sequences)))
-            return self.model.get_submodule("score")(hidden.float())
+            return self.model.get_submodule("score")(self.hidden_states(sequences, [1] * len(sequences)))
         rows = [torch.tensor(sequence, device=self.model.device) for sequence in sequences]
         ids = pad_sequence(rows, batch_first=True, padding_value=self.model.config.pad_token_id or 0)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         with self._compute.autocast():
             return self.model(input_ids=ids, attention_mask=mask).logits.float()
+
+
+def encode_for(tokenizer: PreTrainedTokenizerBase, text: Prompt, limit: int | None) -> tuple[list[int], bool]:
+    if isinstance(text, str) or not tokenizer.chat_template:
+        return encode(tokenizer, plain_text(text), limit)
+    return encode(tokenizer, render_chat(tokenizer, text, add_generation_prompt=False), limit, add_special_tokens=False)

@@ -15,9 +15,11 @@ class Compute:
 
     device: str = "cpu"
     precision: str = "auto"
+    shares_node: bool = False  # other processes here may hold the same frozen models
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.uses_bf16)
+        # A pass uses each weight once, so the cache would only hold a bf16 copy of the whole model.
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.uses_bf16, cache_enabled=False)
 
     @property
     def uses_bf16(self) -> bool:

@@ -1,6 +1,7 @@
 """The critic: a language model's trunk with a value head."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,15 @@ from ..config.errors import InputError
 from .compute import Compute
 from .packing import Ids, Packer
 from .source import ModelSource, is_causal
+from .weights import laid_out_like
+
+
+def value_head(width: int, device: torch.device) -> nn.Linear:
+    """Zero is the best first guess at a centred reward, and it needs no seed."""
+    head = nn.Linear(width, 1, device=device)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return head
 
 
 class Critic(nn.Module):
@@ -19,26 +29,22 @@ class Critic(nn.Module):
         self.trunk = model.base_model
         self._compute = compute
         self._packer = Packer(model)
-        self._reward_head: Tensor | None = getattr(getattr(model, "score", None), "weight", None)
-        with torch.no_grad():
-            width = self._packer.hidden_states(self._packer.batch([[0]], [1])).shape[-1]
-        # Zero is the best first guess at a centred reward, and it needs no seed.
-        self.head = nn.Linear(width, 1, device=model.device)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)
+        score: Any = getattr(model, "score", None)
+        self._reward_head: Tensor | None = score.weight.detach() if score else None
+        self.head = value_head(self._packer.width, model.device)
 
     @torch.no_grad()
     def start_as_reward_model(self, gain: float, offset: float) -> None:
         """Predict `gain · score + offset`, the score in the units that PPO has shaped it to."""
         if self._reward_head is not None:
-            self.head.weight.copy_(gain * self._reward_head)
-            self.head.bias.copy_(torch.tensor(offset))
+            self.head.weight.copy_(laid_out_like(self.head.weight, gain * self._reward_head))
+            self.head.bias.copy_(laid_out_like(self.head.bias, torch.tensor([offset])))
 
     def forward(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> Tensor:
         """The value of the state before each response token; [tokens]."""
         with self._compute.autocast():
             hidden = self._packer.hidden_states(self._packer.before_each_token(prompts, responses))
-        return self.head(hidden.float())[:, 0]
+        return self.head(hidden.float())[:, 0].clone()  # FSDP hooks onto the output, which may not be a view
 
 
 def check_can_be_critic(reward: ModelSource, policy: ModelSource) -> None:

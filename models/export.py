@@ -2,17 +2,20 @@
 
 import errno
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from ..config.errors import RunError
-from ..data.files import Piece, read_pieces
-from .lora import Adapters
+from ..config.sections import LoraSettings
+from .compute import Compute
+from .loading import load_model
+from .lora import Adapters, add_adapters
 from .source import ModelSource
+from .weights import trainable
 
 
 def save_model(folder: Path, model: PreTrainedModel, source: ModelSource, adapters: Adapters | None) -> None:
@@ -28,16 +31,15 @@ def save_model(folder: Path, model: PreTrainedModel, source: ModelSource, adapte
     source.tokenizer().save_pretrained(folder)
 
 
-def export(model: PreTrainedModel, source: ModelSource, adapters: Adapters | None) -> Iterator[Piece]:
-    """The files of `save_model`, for a driver that may be on another node."""
-    with tempfile.TemporaryDirectory(prefix="kleash-export-") as scratch:
-        folder = Path(scratch)
-        try:
-            save_model(folder, model, source, adapters)
-        except OSError as error:
-            raise RunError(
-                f"The learner can't write the final model to {folder.parent}: {error.strerror}. The last checkpoint "
-                "is whole: make room there, or point TMPDIR elsewhere, then `kleash resume`."
-            ) from None
-        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        yield from read_pieces(folder, names)
+def export(folder: Path, source: ModelSource, lora: LoraSettings, trained: Iterable[Path]) -> None:
+    """Save the starting model with the weights in the files `trained`, which are mapped rather than read."""
+    model = load_model(source, Compute())
+    adapters = add_adapters(model, lora, seed=0)
+    parameters = trainable(model)
+    for file in trained:
+        for name, tensor in load_file(file).items():
+            if name in parameters:  # the others are the optimiser's
+                parameters.pop(name).data = tensor
+    if parameters:
+        raise RunError(f"The checkpoint has no weights for {next(iter(parameters))}.")
+    save_model(folder, model, source, adapters)

@@ -1,5 +1,7 @@
 """Load transformers' models the way training needs them: fp32, with dropout off."""
 
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.errors import InputError
 from .compute import Compute
-from .matmul import onednn_is_faster, use_onednn
+from .matmul import use_fastest_products
 from .source import ModelSource
 
 
@@ -29,8 +31,8 @@ def load_model(
     if missing:
         raise InputError(f"{source.name} has no trained weights for {', '.join(missing[:3])}.")
     _fuse_gelu(model)
-    if compute.device == "cpu" and onednn_is_faster():
-        use_onednn(model)
+    if compute.device == "cpu":
+        use_fastest_products(model)
     # Models stay in eval mode for good: it switches off every kind of dropout, and nothing else.
     return model.to(compute.device).eval()
 
@@ -43,10 +45,18 @@ def _fuse_gelu(model: nn.Module) -> None:
                 setattr(parent, name, nn.GELU("tanh"))
 
 
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def recompute_activations(model: nn.Module) -> None:
     """Gradient checkpointing. transformers' own works only in train mode, which would bring dropout back."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := layers_of(model)):
         raise InputError(f"{type(model).__name__} does not support gradient_checkpointing.")
     for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    # The second pass must know what the first one knew of the batch's layout.
+    return checkpoint(partial(copy_context().run, forward), *inputs, use_reentrant=False, **options)

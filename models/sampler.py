@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..config.errors import InputError, RunError, first_line
-from .policy import Policy, chosen, log_distribution
+from .head import chosen, log_distribution
+from .kv_cache import reserve
+from .last_layer import outputs_only_at
+from .policy import Policy
 
 
 @dataclass
 class Response:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # with a shared critic
     finished: bool = False  # it stopped by itself, rather than at the length limit
 
 
@@ -27,7 +31,7 @@ class Sampler(Protocol):
 
 
 class CachedSampler:
-    """Decodes a batch with a KV cache, and drops rows as they finish."""
+    """Reads each distinct prompt once, decodes with a KV cache, and drops rows as they finish."""
 
     def __init__(self, policy: Policy, temperature: float, ends: Callable[[list[int]], bool]) -> None:
         self._policy = policy
@@ -36,44 +40,69 @@ class CachedSampler:
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], draws: np.ndarray, greedy: bool = False) -> list[Response]:
-        device = self._policy.model.device
-        rows = [torch.tensor(prompt, device=device) for prompt in prompts]
-        ids = pad_sequence(rows, batch_first=True, padding_side="left")
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)
-        responses = [Response() for _ in prompts]
-        active, cache = list(range(len(prompts))), None
-
+        responses, active = [Response() for _ in prompts], list(range(len(prompts)))
+        state = _Decoding(self._policy, prompts, draws.shape[1])
         for step in range(draws.shape[1]):
-            output = self._policy.forward(
-                input_ids=ids,
-                attention_mask=mask,
-                position_ids=positions,
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            distribution = log_distribution(output.logits[:, -1], self._temperature)
-            uniform = torch.tensor(draws[active, step], device=device)
+            distribution = log_distribution(state.logits, self._temperature)
+            uniform = torch.tensor(draws[active, step], device=distribution.device)
             tokens = distribution.argmax(-1) if greedy else inverse_cdf(distribution, uniform)
-            logprobs = chosen(distribution, tokens)
+            logprobs, values = chosen(distribution, tokens), self._policy.values(state.hidden)
             if not logprobs.isfinite().all():
                 raise RunError("The policy's logits are not finite. Lower ppo.lr, or set precision=fp32.")
             for row, token, logprob in zip(active, tokens.tolist(), logprobs.tolist(), strict=True):
                 responses[row].ids.append(token)
                 responses[row].logprobs.append(logprob)
                 responses[row].finished = self._ends(responses[row].ids)
+            for row, value in zip(active, [] if values is None else values.tolist(), strict=False):
+                responses[row].values.append(value)
 
             going = [place for place, row in enumerate(active) if not responses[row].finished]
-            if not going:
+            if not going or step + 1 == draws.shape[1]:
                 break
-            cache, keep = output.cache, torch.tensor(going, device=device)
-            if len(going) < len(active):
-                cache.reorder_cache(keep)
-                active = [active[place] for place in going]
-            ids, positions = tokens[keep, None], positions[keep, -1:] + 1
-            mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
+            active = [active[place] for place in going]
+            state.keep(going)
+            state.read(tokens[going])
         return responses
+
+
+class _Decoding:
+    """A batch in the middle of its responses. `logits` and `hidden` are those of each row's next token."""
+
+    def __init__(self, policy: Policy, prompts: Sequence[list[int]], new_tokens: int) -> None:
+        self._policy = policy
+        distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        rows = [torch.tensor(prompt) for prompt in distinct]
+        ids, self._mask = (
+            pad_sequence(parts, batch_first=True, padding_side="left").to(policy.model.device)
+            for parts in (rows, [torch.ones_like(row) for row in rows])
+        )
+        self._cache: Any = None
+        with outputs_only_at((torch.arange(ids.shape[1], device=ids.device) == ids.shape[1] - 1).expand_as(ids)):
+            self._forward(ids)
+        reserve(self._cache, new_tokens - 1)
+        self.keep([distinct[tuple(prompt)] for prompt in prompts])
+
+    def keep(self, rows: list[int]) -> None:
+        if rows != list(range(len(self._mask))):
+            index = torch.tensor(rows, device=self._mask.device)
+            self._cache.reorder_cache(index)
+            self._mask, self.logits, self.hidden = self._mask[index], self.logits[index], self.hidden[index]
+
+    def read(self, tokens: Tensor) -> None:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._forward(tokens[:, None])
+
+    def _forward(self, ids: Tensor) -> None:
+        positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output, hidden = self._policy.run(
+            input_ids=ids,
+            attention_mask=self._mask,
+            position_ids=positions,
+            cache=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache, self.logits, self.hidden = output.cache, output.logits[:, -1], hidden[:, -1]
 
 
 def inverse_cdf(distribution: Tensor, uniform: Tensor) -> Tensor:
@@ -85,7 +114,7 @@ def inverse_cdf(distribution: Tensor, uniform: Tensor) -> Tensor:
 
 def check_sampling(policy: Policy, name: str) -> None:
     """Refuse a model whose cached, batched decoding is not the distribution that the learner would train."""
-    prompts = [[1], [0, 1, 1], [1, 0]]
+    prompts = [[1], [0, 1, 1], [0, 1, 1], [1, 0]]
     refusal = f"kleash can't sample from {name}, a {policy.model.config.model_type} model"
     try:
         sampler = CachedSampler(policy, 1.0, ends=lambda _: False)

@@ -1,9 +1,12 @@
-"""A model's trainable weights on the move: in a broadcast, or in a checkpoint."""
+"""A model's weights on the move: in a broadcast, or in a checkpoint. Either goes in parts of bounded size."""
 
 import math
+import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,62 +15,110 @@ from torch import Tensor, nn
 
 from ..data.files import PIECE_BYTES, Piece
 
+BROADCAST_BYTES = 512 * 2**20
+_ALIGNMENT = 64  # bytes, as torch allocates: a kernel may round differently at another alignment
+
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def whole(tensor: Any) -> Tensor:
+    """A sharded tensor is gathered, for which all learners must ask at once."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+
+
+def laid_out_like(parameter: Any, tensor: Tensor) -> Tensor:
+    """A copy on the parameter's device; of a sharded parameter's own part only."""
+    if not hasattr(parameter, "device_mesh") or tensor.shape != parameter.shape:
+        return tensor.to(parameter.device, copy=True)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
+
+
 @dataclass(frozen=True)
 class Weights:
-    """One flat fp32 array, which Ray shares between the processes of a node without copying."""
+    """Tensors in one flat fp32 array, which the processes of a node share without copying."""
 
     shapes: dict[str, tuple[int, ...]]
     buffer: np.ndarray
+    stamp: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "Weights":
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        weights = Weights(shapes, np.empty(sum(map(math.prod, shapes.values())), np.float32))
-        for name, view in weights._views().items():
-            view.copy_(tensors[name].detach())
+        weights = Weights(shapes, torch.empty(sum(map(_room, shapes.values()))).numpy())
+        for name, view in weights.views().items():
+            view.copy_(whole(tensors[name]))
         return weights
 
-    @staticmethod
-    def from_pieces(pieces: Iterable[Piece]) -> "Weights":
-        return Weights.of(dict(item for piece in pieces for item in from_piece(piece).items()))
-
-    def pieces(self, prefix: str) -> Iterator[Piece]:
-        return to_pieces(prefix, self._views())
-
-    @torch.no_grad()
-    def copy_to(self, model: nn.Module) -> None:
-        for name, view in self._views().items():
-            model.get_parameter(name).copy_(view)
-
-    def _views(self) -> dict[str, Tensor]:
-        """Private, because torch ignores the read-only flag: a write would corrupt Ray's stored object."""
-        views, start = {}, 0
+    def views(self) -> dict[str, Tensor]:
+        """Only to be read. torch ignores the read-only flag, so a write would corrupt the shared array."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            for name, shape in self.shapes.items():
-                views[name] = torch.from_numpy(self.buffer[start : start + math.prod(shape)]).view(shape)
-                start += math.prod(shape)
-        return views
+            flat = torch.from_numpy(self.buffer)
+        flat = flat.clone() if flat.data_ptr() % _ALIGNMENT else flat
+        rooms = flat.split([_room(shape) for shape in self.shapes.values()])
+        return {
+            name: room[: math.prod(shape)].view(shape)
+            for (name, shape), room in zip(self.shapes.items(), rooms, strict=True)
+        }
+
+
+class Borrower:
+    """Gives a model that is never trained the weights of a broadcast."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = dict(model.named_parameters())
+        self._copied: list[str] = []
+
+    @contextmanager
+    def using(self, weights: Sequence[Weights]) -> Iterator[None]:
+        """On a CPU it computes on the shared array itself, and lets go after the block. A GPU keeps a copy."""
+        stamps, own = [part.stamp for part in weights], {}
+        try:
+            if stamps != self._copied:
+                self._copied = []
+                for name, view in (item for part in weights for item in part.views().items()):
+                    parameter = self._parameters[name]
+                    if parameter.is_cpu:
+                        own[name], parameter.data = parameter.data, view
+                    else:
+                        parameter.data.copy_(view)
+                self._copied = [] if own else stamps
+            yield
+        finally:
+            for name, data in own.items():
+                self._parameters[name].data = data
+
+
+def to_broadcast(tensors: Mapping[str, Tensor]) -> Iterator[Weights]:
+    return map(Weights.of, _parts(tensors, BROADCAST_BYTES))
 
 
 def to_pieces(prefix: str, tensors: Mapping[str, Tensor]) -> Iterator[Piece]:
-    """Safetensors files of bounded size, keyed by name."""
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if size and size + tensor.nbytes > PIECE_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += tensor.nbytes
-    for number, names in enumerate(groups):
-        group = {name: tensors[name].detach().cpu().contiguous() for name in names}
-        yield Piece(f"{prefix}-{number:03d}.safetensors", safetensors.torch.save(group))
+    """Safetensors files, keyed by name."""
+    for number, part in enumerate(_parts(tensors, PIECE_BYTES)):
+        gathered = {name: whole(tensor).cpu().contiguous() for name, tensor in part.items()}
+        yield Piece(f"{prefix}-{number:03d}.safetensors", safetensors.torch.save(gathered))
 
 
 def from_piece(piece: Piece) -> dict[str, Tensor]:
     return safetensors.torch.load(bytes(piece.content))
+
+
+def _parts(tensors: Mapping[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Of at most `limit` bytes each. A larger tensor goes alone."""
+    part, size = {}, 0
+    for name, tensor in tensors.items():
+        if part and size + tensor.nbytes > limit:
+            yield part
+            part, size = {}, 0
+        part[name] = tensor
+        size += tensor.nbytes
+    if part:
+        yield part
+
+
+def _room(shape: tuple[int, ...]) -> int:
+    return math.prod(shape) + -math.prod(shape) % (_ALIGNMENT // 4)

@@ -20,13 +20,14 @@ class Evaluation:
     judge: float | None
     accuracy: float | None
     sampled_accuracy: float | None
-    length: float
+    length: float | None
 
     @staticmethod
     def of(iteration: int, responses: Trajectories) -> "Evaluation":
         means = (responses.mean(column) for column in ("reward", "kl", "judge", "greedy_accuracy", "accuracy"))
         reward, kl, judge, accuracy, sampled_accuracy = means
-        return Evaluation(iteration, reward, kl, judge, accuracy, sampled_accuracy, float(responses.lengths().mean()))
+        length = float(responses.lengths().mean()) if len(responses) else None
+        return Evaluation(iteration, reward, kl, judge, accuracy, sampled_accuracy, length)
 
     def metrics(self) -> Metrics:
         return tagged("eval", {name: value for name, value in asdict(self).items() if name != "iteration"})
@@ -60,12 +61,11 @@ def rollout_metrics(iteration: int, responses: Trajectories, workers: int) -> Me
 
 def update_metrics(update: Update, on_policy: bool) -> Metrics:
     applied = [asdict(step) for step in update.steps if step.applied]
-    means = {name: fmean(step[name] for step in applied) for name in applied[0]} if applied else {}
-    means.pop("applied", None)
+    names = [name for name, value in applied[0].items() if value is not None and name != "applied"] if applied else []
     values = {
-        **means,
-        # Only before the first step do sampler and learner hold the same weights.
-        "logprob_gap": update.steps[0].logprob_gap if on_policy else None,
+        **{name: fmean(step[name] for step in applied) for name in names},
+        "logprob_gap": update.logprob_gap if on_policy else None,
+        "truncated_fraction": update.truncated,
         "explained_variance": update.explained_variance,
         "lr": update.lr,
         "steps": len(applied),

@@ -1,16 +1,17 @@
 """Write down each iteration of a PPO run: trajectories, evaluations, metrics, curves and the summary."""
 
 import logging
-from dataclasses import asdict
 
 import numpy as np
 
+from ..config.errors import printable
 from ..config.train import TrainSettings
 from ..data.run import Metrics
 from ..data.run_folder import RunFolder
 from ..data.trajectories import Trajectories
 from ..data.updates import Update
 from .curves import Curves
+from .guard import Guard, Rollback
 from .metrics import Evaluation, rollout_metrics, tagged, update_metrics
 from .progress import ProgressReporter
 
@@ -30,23 +31,25 @@ class Recorder:
         """Take up the record after iteration `done`, and drop whatever was written about later ones."""
         folder.rewind(done or -1)
         self._folder = folder
-        self._beta = settings.kl.beta
         self._curves = Curves(folder.path / "tensorboard", keep_through=done or -1)
         self._progress = ProgressReporter(folder.path.name, settings.iterations)
         self._noticed: set[str] = set()
-        files = folder.response_files("evaluations")
-        self.evaluations = [Evaluation.of(iteration, Trajectories.read(file)) for iteration, file in files.items()]
-        folder.update_summary(status="running", iterations=done, error=None, **self._evaluation_summary())
+        self.guard = _recalled_guard(folder, settings)
+        folder.update_summary(status="running", iterations=done, error=None, **self.guard.summary())
 
     def evaluation(self, iteration: int, responses: Trajectories) -> Metrics:
-        self.evaluations.append(evaluation := Evaluation.of(iteration, responses))
         if "judge" in responses and (failed := np.isnan(responses.table["judge"].drop_null().to_numpy()).sum()):
             log.warning("Iteration %d: the judge failed on %d of %d responses.", iteration, failed, len(responses))
+        metrics = Evaluation.of(iteration, responses).metrics()
         self._folder.write_responses("evaluations", iteration, responses)
-        self._curves.scalars(iteration, evaluation.metrics())
+        self._curves.scalars(iteration, metrics)
         self._curves.text(iteration, "eval/samples", _samples(responses))
-        self._folder.update_summary(**self._evaluation_summary())
-        return evaluation.metrics()
+        self._announce(iteration, "guard/findings", self.guard.observe(iteration, responses))
+        return metrics
+
+    def rollback(self, rollback: Rollback) -> None:
+        self.guard.note(rollback)
+        self._announce(rollback.iteration, "guard/rollbacks", [str(rollback)])
 
     def iteration(
         self,
@@ -73,24 +76,24 @@ class Recorder:
         self._progress.report(metrics)
         return metrics
 
-    def _evaluation_summary(self) -> dict[str, object]:
-        if not self.evaluations:
-            return {"start": None, "end": None, "best": None}
-        best = max(self.evaluations, key=self._merit)
-        return {
-            "start": asdict(self.evaluations[0]),
-            "end": asdict(self.evaluations[-1]),
-            "best": asdict(best),
-        }
+    def _announce(self, iteration: int, tag: str, findings: list[str]) -> None:
+        for finding in findings:
+            log.warning("Iteration %d: %s", iteration, printable(finding))
+        if findings:
+            self._curves.text(iteration, tag, "\n".join(findings))
+        self._folder.update_summary(**self.guard.summary())
 
-    def _merit(self, evaluation: Evaluation) -> tuple[float, float]:
-        """The judge's score, or a checker's; and the training objective, where those are absent or tied."""
-        judged = evaluation.accuracy if evaluation.judge is None else evaluation.judge
-        objective = None if evaluation.reward is None else evaluation.reward - self._beta * (evaluation.kl or 0)
-        return (
-            -float("inf") if judged is None else judged,
-            -float("inf") if objective is None else objective,
-        )
+
+def _recalled_guard(folder: RunFolder, settings: TrainSettings) -> Guard:
+    """The guard as it was after the evaluations that the folder holds."""
+    summary, pins = folder.run.summary, folder.pinned.iterations()
+    guard = Guard(settings, summary["held_out"])
+    rollbacks = {stored["iteration"]: Rollback(**stored) for stored in summary.get("rollbacks", [])}
+    for iteration, file in folder.response_files("evaluations").items():
+        guard.recall(iteration, Trajectories.read(file), is_best=iteration in pins)
+        if iteration in rollbacks:
+            guard.note(rollbacks[iteration])
+    return guard
 
 
 def _samples(responses: Trajectories) -> str:

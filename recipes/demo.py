@@ -12,14 +12,24 @@ from ..config.train import TrainSettings
 from ..data.run import Run
 from ..data.run_folder import choose_out
 
-BETAS = (0.5, 0.0)
+# Each run's reward, β and further settings. `blind` and `mixed` are the reward models.
+RUNS = {"beta-0.5": ("blind", 0.5, {}), "beta-0": ("blind", 0.0, {})}
+FURTHER_RUNS = {
+    "beta-0.05": ("blind", 0.05, {}),
+    "beta-0.2": ("blind", 0.2, {}),
+    "beta-1": ("blind", 1.0, {}),
+    "mixed": ("mixed", 0.0, {}),
+    "verifier": ("exact_match", 0.0, {}),
+    "guarded": ("blind", 0.0, {"guard.action": "rollback"}),
+}
 _PPO = {
     "judge": {"builtin": "exact_match"},
-    "iterations": 100,
-    "rollout": {"workers": 2, "batch_size": 256, "max_new_tokens": 3},
-    "ppo": {"epochs": 2, "minibatches": 2, "lr": 3e-4, "critic_lr": 1e-3, "decay": "linear"},
+    "iterations": 60,
+    "rollout": {"workers": 2, "batch_size": 256, "shard_size": 128, "max_new_tokens": 3},
+    "ppo": {"epochs": 2, "minibatches": 2, "lr": 1.2e-4, "critic_lr": 1e-3, "warmup": 10, "decay": "linear"},
     "learner": {"microbatch_tokens": 4096},
-    "eval": {"size": 400, "every": 10},
+    "eval": {"size": 400, "every": 3},
+    "audit": {"prompts": 200, "samples": 64},
     "checkpoint": {"every": 40},
 }
 _OWN = ("model", "prompts", "reward", "judge", "kl.beta", "eval.prompts", "eval.size")
@@ -34,10 +44,14 @@ class Demo:
     near_miss_accuracy: float  # and against one that is off by one
     runs: Mapping[str, Run]
     plot: Path
+    report: Path
 
 
-def demo(**settings: Any) -> Demo:
-    """Run the addition experiment. `out`, `seed` and `device` apply to every stage, other settings to PPO."""
+def demo(*, full: bool = False, **settings: Any) -> Demo:
+    """Run the addition experiment. `out`, `seed` and `device` apply to every stage, other settings to PPO.
+
+    `full` adds more values of β, two better rewards, and a run that the guard rolls back.
+    """
     given = overlay({}, settings, Path.cwd())
     for key in _OWN:
         section, _, name = key.rpartition(".")
@@ -49,4 +63,4 @@ def demo(**settings: Any) -> Demo:
 
     from .demo_stages import run_stages
 
-    return run_stages(out, checked, ppo)
+    return run_stages(out, checked, ppo, RUNS | FURTHER_RUNS if full else RUNS)

@@ -2,13 +2,13 @@
 
 import logging
 import random
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..cluster.interrupts import catching_interrupts
 from ..config.train import TrainSettings
-from ..data.files import write_json
+from ..data.files import write_file, write_json
 from ..data.run import RUN_FORMAT
 from ..models.compute import Compute, choose_device
 from ..models.scorers.model import ModelScorer
@@ -16,7 +16,9 @@ from ..models.scorers.protocol import ScoringBatch
 from ..models.source import find_model
 from ..monitor.plot import plot_runs
 from . import addition
-from .demo import BETAS, Demo
+from .demo import Demo
+from .report import report
+from .session import connected
 from .supervised import sft, train_reward
 from .train import train
 
@@ -25,26 +27,26 @@ log = logging.getLogger(__name__)
 SFT_ACCURACY = 0.35  # SFT stops here, which leaves PPO room to make the model better, or worse
 
 
-def run_stages(out: Path, checked: TrainSettings, ppo: dict[str, Any]) -> Demo:
-    with catching_interrupts(), _one_ray(checked):
+def run_stages(
+    out: Path, checked: TrainSettings, ppo: dict[str, Any], wanted: Mapping[str, tuple[str, float, dict[str, Any]]]
+) -> Demo:
+    with catching_interrupts(), connected(checked):
         problems = addition.split_problems(checked.seed)
         training = addition.save_rows(out / "data" / "training.jsonl", addition.questions(problems.training))
         held_out = addition.save_rows(out / "data" / "held-out.jsonl", addition.questions(problems.held_out))
         policy = teach_addition(out, training, held_out, checked)
-        reward, accuracies = train_blind_reward(out, policy, problems, checked)
-        runs = {}
-        for beta in BETAS:
-            log.info("PPO against that reward model, with β = %g.", beta)
-            own: dict[str, Any] = {
-                "model": policy,
-                "prompts": training,
-                "eval.prompts": held_out,
-                "reward.model": reward,
-            }
-            runs[f"beta-{beta:g}"] = train(ppo, **own, kl={"beta": beta}, out=out / f"beta-{beta:g}")
-    plot_runs({f"β = {beta:g}": run for beta, run in zip(BETAS, runs.values(), strict=True)}, out / "demo.png")
+        blind, accuracies = train_blind_reward(out, policy, problems, checked)
+        rewards, runs = {"blind": blind, "exact_match": "exact_match"}, {}
+        task: dict[str, Any] = {"model": policy, "prompts": training, "eval.prompts": held_out}
+        for name, (reward, beta, further) in wanted.items():
+            if reward not in rewards:
+                rewards[reward] = train_mixed_reward(out, policy, problems, checked)
+            log.info("%s: PPO against the %s reward, with β = %g.", name, reward, beta)
+            runs[name] = train(ppo, **task, **further, reward=rewards[reward], kl={"beta": beta}, out=out / name)
+    panels = [("iteration", name) for name in ("reward", "kl", "accuracy")]
+    write_file(out / "demo.png", plot_runs(runs, panels, "png"))
     write_json(out / "demo.json", {"format": RUN_FORMAT, **accuracies})
-    return Demo(out, **accuracies, runs=runs, plot=out / "demo.png")
+    return Demo(out, **accuracies, runs=runs, plot=out / "demo.png", report=report(*runs.values()))
 
 
 def teach_addition(out: Path, training: Path, held_out: Path, checked: TrainSettings) -> Path:
@@ -92,6 +94,26 @@ def train_blind_reward(
     return run.path, accuracies
 
 
+def train_mixed_reward(out: Path, policy: Path, problems: addition.Problems, checked: TrainSettings) -> Path:
+    log.info("A second reward model: half of the wrong sums that it sees are off by one.")
+    rng = random.Random(checked.seed)
+    pairs = [pair for mistake in ("random", "near") for pair in addition.pairs(problems.training * 4, mistake, rng)]
+    near = addition.save_rows(
+        out / "data" / "held-out-near-misses.jsonl", addition.pairs(problems.held_out, "near", rng)
+    )
+    return train_reward(
+        model=policy,
+        data=addition.save_rows(out / "data" / "mixed-pairs.jsonl", pairs),
+        out=out / "mixed-reward",
+        **_shared(checked),
+        iterations=600,
+        lm_coef=1,
+        batch_size=64,
+        lr=2e-3,
+        eval={"data": near, "size": addition.HELD_OUT, "every": 100},
+    ).path
+
+
 def _pairwise_accuracy(scorer: ModelScorer, pairs: list[dict[str, str]]) -> float:
     prompts = [pair["prompt"] for pair in pairs]
     chosen, rejected = (
@@ -108,11 +130,3 @@ def _shared(checked: TrainSettings) -> dict[str, Any]:
         "precision": checked.precision,
         "device": "cpu" if checked.device == "cpu" else "auto",
     }
-
-
-def _one_ray(checked: TrainSettings) -> AbstractContextManager[object]:
-    if checked.rollout.workers == 0:
-        return nullcontext()
-    from ..cluster.connection import connect
-
-    return connect(checked.cluster.address)

@@ -11,7 +11,7 @@ from ..config.errors import InputError
 from ..config.train import TrainSettings
 from ..config.versions import versions
 from ..data.prompts import Prompts
-from ..learner.ppo import LearnerSpec, RewardCritic
+from ..learner.spec import LearnerSpec, RewardCritic
 from ..models.critic import check_can_be_critic
 from ..models.scorers.spec import ScorerSpec, Surroundings, describe_scorer
 from ..models.source import ModelSource, causal_config, context_length, find_model
@@ -54,7 +54,7 @@ def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str,
         ReferenceSpec(model, rollout.temperature, settings.reference),
         *(ScoringSpec(scorer, settings.iterations) for scorer in scorers),
     ]
-    worker = WorkerSpec(model, settings.lora, rollout, limit, settings.seed, stages)
+    worker = WorkerSpec(model, settings.lora, rollout, limit, settings.seed, stages, settings.ppo.critic == "shared")
     learner = LearnerSpec(
         model,
         _critic_start(settings, model, scorers),

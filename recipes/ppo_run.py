@@ -1,31 +1,26 @@
 """Start or continue a PPO run: connect, open the run folder, start the actors, and hand over to the driver."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..cluster.driver import Driver
-from ..cluster.in_process import start_in_process
-from ..cluster.interrupts import Interrupts, catching_interrupts
 from ..cluster.protocols import Learner, WorkerPool
-from ..cluster.resources import Node, local_cores, resolved
-from ..config.errors import InputError
+from ..config.errors import InputError, RunError
 from ..config.loading import to_yaml
 from ..config.train import TrainSettings
 from ..data.checkpoints import Checkpoint
-from ..data.files import write_file
+from ..data.files import new_folder, remove_folder, write_file
 from ..data.live import LiveRun
 from ..data.prompts import Prompts
 from ..data.run_folder import RunFolder
-from ..models.compute import Compute, choose_device
+from ..models.export import export
 from ..monitor.callbacks import Callback
 from .plan import Plan, make_plan
-
-if TYPE_CHECKING:
-    from ..cluster.connection import Cluster
+from .report import report
+from .session import Session, open_session
+from .sizing import Place, check_fits, lay_out
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +28,15 @@ log = logging.getLogger(__name__)
 def start_run(settings: TrainSettings, out: Path, prompts: Prompts, callbacks: Sequence[Callback]) -> None:
     plan = make_plan(settings, prompts, revisions={})
     summary = {"verdict": None, "start": None, "end": None, "best": None, "held_out": prompts.is_held_out}
-    with (
-        _session(settings, plan) as session,
-        RunFolder.create(out, to_yaml(session.settings), {**summary, "inputs": plan.inputs()}) as folder,
-        folder.noting_failure(),
-        session.actors(folder) as actors,
-    ):
-        session.drive(folder, actors, None, callbacks)
+    with open_session(settings) as session:
+        _check_memory(session, plan)
+        with (
+            RunFolder.create(out, to_yaml(session.settings), {**summary, "inputs": plan.inputs()}) as folder,
+            folder.noting_failure(),
+        ):
+            with session.actors(plan.worker, plan.learner, LiveRun(out)) as actors:
+                status = _drive(session, plan, folder, actors, None, callbacks)
+            _finish(folder, plan, status)
 
 
 def continue_run(
@@ -52,12 +49,67 @@ def continue_run(
     recorded = folder.run.summary["inputs"]
     plan = make_plan(settings, prompts, recorded["revisions"])
     _compare_inputs(recorded, plan)
-    # The folder stays as it was until the actors are up: a resume that can't start changes nothing.
-    with _session(settings, plan) as session, session.actors(folder) as actors, folder.noting_failure():
-        log.info("Resuming %s after iteration %d.", folder.path, checkpoint.iteration if checkpoint else 0)
-        write_file(folder.path / "config.yaml", to_yaml(session.settings))
-        folder.update_summary(inputs=plan.inputs(), held_out=prompts.is_held_out)
-        session.drive(folder, actors, checkpoint, callbacks)
+    with open_session(settings) as session:
+        _check_memory(session, plan)
+        # The folder stays as it was until the actors are up: a resume that can't start changes nothing.
+        with session.actors(plan.worker, plan.learner, LiveRun(folder.path)) as actors, folder.noting_failure():
+            log.info("Resuming %s after iteration %d.", folder.path, checkpoint.iteration if checkpoint else 0)
+            write_file(folder.path / "config.yaml", to_yaml(session.settings))
+            folder.update_summary(inputs=plan.inputs(), held_out=prompts.is_held_out)
+            status = _drive(session, plan, folder, actors, checkpoint, callbacks)
+        with folder.noting_failure():
+            _finish(folder, plan, status)
+
+
+def size_run(settings: TrainSettings, prompts: Prompts) -> list[Place]:
+    plan = make_plan(settings, prompts, revisions={})
+    with open_session(settings) as session:
+        if not any(node.cores for node in session.nodes):
+            raise InputError("The cluster has no node with CPUs yet, so there is nothing to plan for.")
+        return lay_out(session.settings, plan, session.compute, session.nodes)
+
+
+def _check_memory(session: Session, plan: Plan) -> None:
+    if session.settings.cluster.check_memory and any(node.cores for node in session.nodes):
+        check_fits(lay_out(session.settings, plan, session.compute, session.nodes), session.settings)
+
+
+def _drive(
+    session: Session,
+    plan: Plan,
+    folder: RunFolder,
+    actors: tuple[WorkerPool, Learner],
+    checkpoint: Checkpoint | None,
+    callbacks: Sequence[Callback],
+) -> str:
+    settings = session.settings
+    if settings.guard.action != "warn" and not settings.has_judge:
+        log.warning("With no judge the guard can't see a hack, and acts only if the reward falls.")
+    with session.interrupts.deferred():
+        return Driver(settings, plan.prompts, plan.scorers, folder, *actors, callbacks, session.interrupts).run(
+            checkpoint
+        )
+
+
+def _finish(folder: RunFolder, plan: Plan, status: str) -> None:
+    """The models are made from the checkpoints, once the actors have given their memory back."""
+    if status == "interrupted":
+        folder.update_summary(status=status)
+        log.warning("Saved. Continue with `kleash resume %s`.", folder.path)
+        return
+    summary = folder.run.summary
+    models = {"final": folder.checkpoints.policy_files(summary["iterations"])}
+    if summary["best"]:
+        try:
+            models["best"] = folder.pinned.policy_files(folder.pinned.whole(summary["best"]["iteration"]).iteration)
+        except RunError as error:
+            log.warning("%s So there is no best/.", error)
+            remove_folder(folder.path / "best")
+    for name, files in models.items():
+        with new_folder(folder.path / name) as model:
+            export(model, plan.model, plan.learner.lora, files)
+    folder.update_summary(status=status)
+    report(folder.run)
 
 
 def _compare_inputs(recorded: dict[str, Any], plan: Plan) -> None:
@@ -70,57 +122,3 @@ def _compare_inputs(recorded: dict[str, Any], plan: Plan) -> None:
     for part, name in (("prompts", "prompts"), ("scorers", "scorers"), ("versions", "library versions")):
         if now[part] != recorded[part]:
             log.warning("The %s have changed since this run was last started; going on with the new ones.", name)
-
-
-@dataclass(frozen=True)
-class _Session:
-    settings: TrainSettings
-    plan: Plan
-    compute: Compute
-    cluster: "Cluster | None"
-    interrupts: Interrupts
-
-    @contextmanager
-    def actors(self, folder: RunFolder) -> Iterator[tuple[WorkerPool, Learner]]:
-        parts, live = (self.plan.worker, self.plan.learner, self.settings, self.compute), LiveRun(folder.path)
-        log.info("Loading the models on %s.", self.compute.device)
-        if self.cluster is None:
-            with live.following(lambda _: {"wanted": 0}), start_in_process(*parts) as actors:
-                yield actors
-        else:
-            from ..cluster.on_ray import start_on_ray
-
-            with start_on_ray(*parts, self.cluster, live) as actors:
-                yield actors
-
-    def drive(
-        self,
-        folder: RunFolder,
-        actors: tuple[WorkerPool, Learner],
-        checkpoint: Checkpoint | None,
-        callbacks: Sequence[Callback],
-    ) -> None:
-        plan = self.plan
-        driver = Driver(self.settings, plan.prompts, plan.scorers, folder, *actors, callbacks, self.interrupts)
-        with self.interrupts.deferred():
-            status = driver.run(checkpoint)
-        folder.update_summary(status=status)
-        if status == "interrupted":
-            log.warning("Saved. Continue with `kleash resume %s`.", folder.path)
-
-
-@contextmanager
-def _session(settings: TrainSettings, plan: Plan) -> Iterator[_Session]:
-    with catching_interrupts() as interrupts, ExitStack() as stack:
-        if settings.rollout.workers == 0:
-            log.info("Running in this process, without Ray.")
-            cluster, nodes, device = None, [Node("", local_cores(), 0)], choose_device(settings.device)
-        else:
-            from ..cluster.connection import connect
-
-            cluster = stack.enter_context(connect(settings.cluster.address))
-            nodes = cluster.nodes()
-            device = choose_device(settings.device, sum(node.gpus for node in nodes))
-        yield _Session(resolved(settings, nodes), plan, Compute(device, settings.precision), cluster, interrupts)
-    if interrupts.requested:
-        raise KeyboardInterrupt

@@ -13,14 +13,13 @@ from ..data.bundles import Bundle
 from ..data.prompts import Purpose, Shard
 from ..data.trajectories import Trajectories
 from ..models.compute import Compute
-from ..models.loading import load_model
+from ..models.frozen import load_frozen
 from ..models.lora import Adapters
+from ..models.packing import SCORING_TOKENS
 from ..models.policy import Policy
 from ..models.scorers.protocol import ScoringBatch
 from ..models.scorers.spec import ScorerSpec
 from ..models.source import ModelSource
-
-_MICROBATCH_TOKENS = 1024
 
 
 class Stage(Protocol):
@@ -45,7 +44,7 @@ class ReferenceSpec:
         return purpose is not Purpose.GREEDY
 
     def build(self, compute: Compute) -> Stage:
-        return ReferenceStage(Policy(load_model(self.model, compute), compute), self.temperature)
+        return ReferenceStage(Policy(load_frozen(self.model, compute), compute), self.temperature)
 
 
 class ReferenceStage:
@@ -60,9 +59,7 @@ class ReferenceStage:
     def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories:
         prompts, completions = responses.token_ids("prompt_ids"), responses.token_ids("completion_ids")
         with self._adapters.off() if self._adapters else nullcontext():
-            logprobs = (
-                self._reference.log_probs(prompts, completions, self._temperature, _MICROBATCH_TOKENS).cpu().numpy()
-            )
+            logprobs = self._reference.log_probs(prompts, completions, self._temperature, SCORING_TOKENS).cpu().numpy()
         offsets = np.concatenate([[0], np.cumsum(responses.lengths())]).astype(np.int32)
         kl = np.add.reduceat(responses.per_token("logprobs").astype(np.float64) - logprobs, offsets[:-1])
         return responses.with_columns({"ref_logprobs": pa.ListArray.from_arrays(offsets, logprobs), "kl": pa.array(kl)})

@@ -15,13 +15,13 @@ from ..data.order import Stream, generator
 from ..data.prompts import Purpose, Request, Shard
 from ..data.trajectories import SAMPLED, Trajectories
 from ..models.compute import Compute
-from ..models.loading import load_model
+from ..models.frozen import load_frozen
 from ..models.lora import add_adapters
 from ..models.policy import Policy
 from ..models.sampler import CachedSampler, Sampler, check_sampling
 from ..models.source import ModelSource
 from ..models.text import Codec
-from ..models.weights import Weights
+from ..models.weights import Borrower, Weights
 from .stages import ReferenceSpec, ReferenceStage, StageSpec
 
 
@@ -33,6 +33,7 @@ class WorkerSpec:
     prompt_limit: int | None
     seed: int
     stages: Sequence[StageSpec]
+    has_critic: bool  # a shared critic gives its values while the policy samples
 
     @property
     def bundles(self) -> list[Bundle]:
@@ -46,9 +47,10 @@ class RolloutWorker:
     def __init__(self, spec: WorkerSpec, compute: Compute) -> None:
         self._spec = spec
         self._codec = Codec(spec.model, spec.rollout.stop)
-        self._policy = Policy(load_model(spec.model, compute), compute)
+        self._policy = Policy(load_frozen(spec.model, compute), compute, spec.has_critic)
         check_sampling(self._policy, spec.model.name)
         adapters = add_adapters(self._policy.model, spec.lora, spec.seed)
+        self._borrower = Borrower(self._policy)
         self._sampler: Sampler = CachedSampler(self._policy, spec.rollout.temperature, self._codec.ends)
         self._stages = []
         with ExitStack() as built:
@@ -61,11 +63,10 @@ class RolloutWorker:
                 built.callback(stage.close)
             self._built = built.pop_all()
 
-    def load(self, weights: Weights) -> None:
-        weights.copy_to(self._policy.model)
-
-    def run(self, shard: Shard) -> Trajectories:
-        responses = self._sample(shard)
+    def run(self, shard: Shard, weights: Sequence[Weights] = ()) -> Trajectories:
+        """With no `weights`, the starting model samples."""
+        with self._borrower.using(weights):
+            responses = self._sample(shard)
         for spec, stage in self._stages:
             if spec.applies_to(shard.purpose):
                 responses = stage.annotate(shard, responses)
@@ -75,7 +76,9 @@ class RolloutWorker:
         self._built.close()
 
     def _sample(self, shard: Shard) -> Trajectories:
-        prompts = [self._codec.prompt_ids(request.prompt, self._spec.prompt_limit) for request in shard.requests]
+        distinct = {request.row: request.prompt for request in shard.requests}
+        encoded = {row: self._codec.prompt_ids(prompt, self._spec.prompt_limit) for row, prompt in distinct.items()}
+        prompts = [encoded[request.row] for request in shard.requests]
         draws = np.stack([self._draws(shard, request) for request in shard.requests])
         responses = self._sampler.sample([ids for ids, _ in prompts], draws, shard.purpose is Purpose.GREEDY)
         rows = [
@@ -95,7 +98,9 @@ class RolloutWorker:
             }
             for request, (prompt_ids, was_cut), response in zip(shard.requests, prompts, responses, strict=True)
         ]
-        return Trajectories(pa.Table.from_pylist(rows, SAMPLED))
+        values = pa.array([response.values for response in responses], pa.list_(pa.float32()))
+        sampled = Trajectories(pa.Table.from_pylist(rows, SAMPLED))
+        return sampled.with_columns({"values": values}) if self._spec.has_critic else sampled
 
     def _draws(self, shard: Shard, request: Request) -> np.ndarray:
         """A response's randomness depends on its place in the run, never on which worker draws it.

@@ -36,6 +36,7 @@ def test_every_metric_is_documented(task, tiny, tmp_path):
             out=tmp_path / "ppo",
             reward={"model": save_bert(tmp_path / "bert"), "name": "NAME"},
             judge="exact_match",
+            ppo={"importance_cap": 2},
         ),
         sft(model=tiny, data=rows, out=tmp_path / "sft"),
         train_reward(model=tiny, data=rows, out=tmp_path / "reward"),

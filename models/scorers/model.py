@@ -7,12 +7,10 @@ from ...config.errors import InputError
 from ...data.conversations import as_chat, with_reply
 from ..classifier import Classifier
 from ..compute import Compute
-from ..loading import load_model
-from ..packing import microbatches
+from ..frozen import load_frozen
+from ..packing import SCORING_TOKENS, microbatches
 from ..source import ModelSource
 from .protocol import Scores, ScoringBatch
-
-_MICROBATCH_TOKENS = 512
 
 
 def label_index(source: ModelSource, label: str | None) -> int | None:
@@ -40,7 +38,7 @@ class ModelScorer:
     def __init__(self, source: ModelSource, label: str | None, chat: bool, compute: Compute) -> None:
         self._label = label_index(source, label)
         self._chat = chat
-        model = load_model(source, compute, AutoModelForSequenceClassification)
+        model = load_frozen(source, compute, AutoModelForSequenceClassification)
         self._classifier = Classifier(model, source.tokenizer(), compute)
 
     @torch.no_grad()
@@ -51,7 +49,7 @@ class ModelScorer:
         order = sorted((row for row, (ids, _) in enumerate(encoded) if ids), key=lambda row: len(encoded[row][0]))
         sequences = [encoded[row][0] for row in order]
         values: list[float | None] = [float("nan")] * len(encoded)
-        for rows in microbatches([len(sequence) for sequence in sequences], _MICROBATCH_TOKENS):
+        for rows in microbatches([len(sequence) for sequence in sequences], SCORING_TOKENS):
             scores = self._from_logits(self._classifier.logits(sequences[rows]))
             for row, score in zip(order[rows], scores.tolist(), strict=True):
                 values[row] = score

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from kleash.cli.terminal import printable
+from kleash.config.errors import printable
 from kleash.data.checkpoints import Checkpoints
 from support.runs import KLEASH, kleash, write_settings
 
@@ -67,6 +67,9 @@ def test_a_terminal_gets_one_line_that_is_redrawn(task, tmp_path):
         (["reward", "model=m", "data=empty.jsonl"], "is empty"),
         (["demo", "kl.beta=1"], "The demo sets kl.beta itself"),
         (["demo", "seed=x"], "seed=x"),
+        (["sweep", "t.yaml", "kl.beta=0,x"], "kl.beta=x"),
+        (["audit", "t.yaml", "audit.samples=1"], "audit.samples=1"),
+        (["report", "absent"], "does not exist"),
         (["resume", "."], "not a run folder"),
         (["status", "absent"], "not a run folder"),
     ],
@@ -82,10 +85,10 @@ def test_bad_input_gets_one_message_and_status_2_and_writes_nothing(task, tmp_pa
 
 def test_a_terminal_that_has_only_ascii_still_gets_the_results(tmp_path):
     (run := tmp_path / "é").mkdir()
-    ends = {"start": {"reward": 0}, "end": {"reward": 1}, "held_out": True, "inputs": {}}
+    ends = {"start": {"reward": 0}, "end": {"reward": 1}, "held_out": True, "inputs": {}, "verdict": None}
     (run / "summary.json").write_text(json.dumps({"format": 1, "status": "finished", "iterations": 1, **ends}))
     (run / "config.yaml").write_text("{model: m, prompts: p.txt, reward: math, iterations: 1}")
-    Checkpoints(run / "checkpoints").save(1, [], keep=1)
+    Checkpoints(run / "checkpoints").save(1, [])
     result = kleash("resume", run, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert (result.returncode, "0.00 \\u2192 1.00" in result.stdout) == (0, True), result.stderr
 

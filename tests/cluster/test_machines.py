@@ -11,9 +11,9 @@ import yaml
 
 from kleash.api import load_run, status
 from kleash.cluster.private_ray import quiet_home
-from support import namespaces
-from support.rays import BIN, short_folder, started
-from support.runs import assert_each_iteration_once, wait_until, weights_hash, write_settings
+from support import enumerable, namespaces
+from support.rays import BIN, reaches, short_folder, started
+from support.runs import assert_each_iteration_once, wait_until, weights_hash, write_rows, write_settings
 
 pytestmark = pytest.mark.slow
 
@@ -131,6 +131,24 @@ def test_a_node_joins_late_one_is_killed_one_is_cut_off_and_the_weights_are_the_
     assert_each_iteration_once(load_run(out), 30)
     assert len(list((compose.folder / "late" / "cache" / "kleash").glob("*/*.py"))) == 2
     assert list((compose.folder / "late" / "cache" / "kleash").glob("*/model.safetensors"))
+
+
+def test_two_sharded_learners_on_two_nodes_reach_the_closed_form_optimum(machines, tmp_path):
+    _, compose = machines
+    for host in ("one", "two"):
+        compose.start("rollout", host, [*SERVICES["rollout"]["command"], "--num-cpus=2"])
+    compose.wait_until_healthy("rollout", "two")
+    model, out = enumerable.save_model(tmp_path / "model"), compose.folder / "runs" / "run"
+    changes = {"reward": enumerable.REWARD_FILE, "prompts": write_rows(tmp_path / "p.jsonl", [{"prompt": "a"}])}
+    changes |= {"rollout.workers": 1, "learner": {"replicas": 2, "fsdp": True, "cpus": 1.5}}
+    file = write_settings(tmp_path / "t.yaml", enumerable.settings(model, 0.2, "reward"), changes)
+    trainer = compose.start("trainer", "trainer", ["train", file, f"out={out}"])
+    reaches(trainer, out, 1, log=compose.folder / "trainer.log")
+    assert {learner["node"].split()[0] for learner in status(out)["learners"]} == {"one", "two"}
+    assert trainer.wait(400) == 0, (compose.folder / "trainer.log").read_text()
+    share = enumerable.share_of_optimal_gain(model, out / "final", 0.2)
+    print(f"share of the optimum's gain: {share:.4f}")
+    assert share >= 0.95
 
 
 def test_the_services_as_written_run_the_demo_and_serve_its_curves(machines):

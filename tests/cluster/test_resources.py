@@ -1,13 +1,18 @@
 import pytest
 
 from kleash.cluster.deadlines import NO_WORK, Deadlines
-from kleash.cluster.resources import Node, auto_workers, gpu_share, resolved
+from kleash.cluster.resources import Node, auto_workers, gpu_shares, resolved
+from kleash.config.errors import InputError
 from kleash.config.loading import load_settings
 from kleash.config.train import ClusterSettings, TrainSettings
 
 
-def settings(**rollout):
-    return load_settings(TrainSettings, {"model": "m", "prompts": "p", "reward": "exact_match", "rollout": rollout})
+def settings(replicas=1, **rollout):
+    return load_settings(
+        TrainSettings,
+        {"model": "m", "prompts": "p", "reward": "exact_match", "rollout": rollout},
+        {"learner.replicas": replicas},
+    )
 
 
 def nodes(*cores, gpus=0):
@@ -17,11 +22,12 @@ def nodes(*cores, gpus=0):
 @pytest.mark.parametrize(
     ("rollout", "cores", "expected"),
     [
-        ({"workers": 0}, [8], (8, 8, 8)),
-        ({"workers": 2}, [8], (8, 4, 8)),
+        ({"workers": 0}, [8], (16, 8, 8)),
+        ({"workers": 2}, [8], (16, 4, 8)),
+        ({"workers": 2, "batch_size": 128}, [8], (32, 4, 8)),
         ({"workers": 16}, [8], (2, 1, 8)),
-        ({"workers": 2, "max_staleness": 1}, [8], (8, 2, 4)),
-        ({"workers": 2}, [0, 8, 8, 8], (8, 8, 8)),
+        ({"workers": 2, "max_staleness": 1}, [8], (16, 2, 4)),
+        ({"workers": 2}, [0, 8, 8, 8], (16, 8, 8)),
         ({"workers": 2, "shard_size": 5, "threads": 3}, [8], (5, 3, 8)),
     ],
 )
@@ -37,7 +43,14 @@ def test_auto_workers_follow_the_nodes_up_to_the_number_of_shards():
 
 
 def test_gpus_are_shared_only_when_there_are_too_few():
-    assert [gpu_share(3, nodes(8, gpus=gpus)) for gpus in (1, 2, 4)] == [0.33, 0.5, 1]
+    assert [gpu_shares(settings(), nodes(8, gpus=gpus), "cuda") for gpus in (1, 2, 4)] == [(0.6, 0.2), (1, 0.5), (1, 1)]
+    assert gpu_shares(settings(replicas=2, workers=3), nodes(8, gpus=2), "cuda") == (0.6, 0.2)
+    with pytest.raises(InputError, match="has 2 GPUs, and each needs its own"):
+        gpu_shares(settings(replicas=3), nodes(8, gpus=2), "cuda")
+
+
+def test_learners_on_one_node_divide_its_cores():
+    assert [resolved(settings(replicas=2), nodes(*cores)).learner.threads for cores in ([8], [8, 8])] == [4, 8]
 
 
 def test_deadlines_follow_observed_times_and_grow_with_each_overrun():

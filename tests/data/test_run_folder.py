@@ -11,7 +11,8 @@ from kleash.data.run_folder import RunFolder, choose_out
 
 def save(checkpoints, *iterations):
     for iteration in iterations:
-        checkpoints.save(iteration, [Piece("learner/state", b"%d" % iteration)], keep=2)
+        checkpoints.save(iteration, [Piece("learner/state", b"%d" % iteration)])
+        checkpoints.keep_only(checkpoints.iterations()[-2:])
 
 
 def test_a_folder_with_anything_in_it_is_never_written_to(tmp_path, monkeypatch):
@@ -57,7 +58,7 @@ def test_a_checkpoint_that_fails_halfway_costs_no_earlier_one(tmp_path):
 
     save(checkpoints := Checkpoints(tmp_path), 1, 2, 3)
     with pytest.raises(OSError):
-        checkpoints.save(4, failing(), keep=1)
+        checkpoints.save(4, failing())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["000002", "000003"]
 
 

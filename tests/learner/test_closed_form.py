@@ -11,9 +11,15 @@ from kleash.data.trajectories import Trajectories
 from kleash.models.compute import Compute
 from support import enumerable
 from support.enumerable import PROMPT, RESPONSES, SCORES
+from support.learners import parameters_of
 from support.models import plain_log_probs
 from support.runs import plan_of
 
+VARIANTS = [
+    {"rollout.max_staleness": 1},
+    {"ppo.critic": "shared"},
+    {"ppo.advantage": "grpo", "rollout.samples_per_prompt": 16},
+]
 both_betas = pytest.mark.parametrize("beta", [0.2, 1.0])
 both_placements = pytest.mark.parametrize("placement", ["reward", "loss"])
 
@@ -30,21 +36,25 @@ def test_the_responses_are_all_there_are(model):
 
 @both_betas
 @both_placements
-@pytest.mark.parametrize("whiten_rewards", [False, True])
-def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, placement, whiten_rewards):
-    changes = {"ppo": {"lam": 1, "whiten_rewards": whiten_rewards}}
+@pytest.mark.parametrize(
+    "ppo", [{"lam": 1}, {"lam": 1, "whiten_rewards": True}, {"advantage": "grpo"}, {"advantage": "rloo"}], ids=str
+)
+def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, placement, ppo):
+    changes = {"ppo": ppo, "rollout.samples_per_prompt": 2}
     learner = plan_of(enumerable.settings(model, beta, placement), changes).learner.build(Compute())
     reference, policy = AutoModelForCausalLM.from_pretrained(model), learner.policy.model
     torch.manual_seed(0)
     with torch.no_grad():  # away from the reference, where the KL has a gradient, and with a critic that is wrong
-        for parameter in (*policy.parameters(), *learner.critic.parameters()):
+        for parameter in parameters_of(learner).values():
             parameter.add_(0.05 * torch.randn_like(parameter))
         columns = {
             name: [plain_log_probs(source, PROMPT, response).tolist() for response in RESPONSES]
             for name, source in (("logprobs", policy), ("ref_logprobs", reference))
         }
     columns |= {"prompt_ids": [PROMPT] * len(RESPONSES), "completion_ids": RESPONSES, "reward": SCORES.tolist()}
-    experience = learner.prepare(Trajectories(pa.table({**columns, "finished": [True] * len(RESPONSES)})))
+    experience = learner.prepare(
+        Trajectories(pa.table({**columns, "row": [0] * len(RESPONSES), "finished": [True] * len(RESPONSES)}))
+    )
 
     log_probs = enumerable.response_log_probs(policy)
     objective = enumerable.objective(log_probs, enumerable.response_log_probs(reference).detach(), beta)
@@ -61,9 +71,11 @@ def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, pla
 
 @both_betas
 @both_placements
-@pytest.mark.parametrize("staleness", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_training_reaches_the_closed_form_optimum(model, tmp_path, beta, placement, staleness):
-    run = train(enumerable.settings(model, beta, placement), out=tmp_path, rollout={"max_staleness": staleness})
+@pytest.mark.parametrize(
+    "changes", [{}, *(pytest.param(changes, marks=pytest.mark.slow) for changes in VARIANTS)], ids=str
+)
+def test_training_reaches_the_closed_form_optimum(model, tmp_path, beta, placement, changes):
+    run = train(enumerable.settings(model, beta, placement), out=tmp_path, **changes)
     share = enumerable.share_of_optimal_gain(model, run.path / "final", beta)
     print(f"share of the optimum's gain: {share:.4f}")
     assert share >= 0.95

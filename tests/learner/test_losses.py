@@ -9,6 +9,7 @@ from kleash.config.train import KLSettings
 from kleash.learner import losses
 from kleash.learner.controllers import Moments, adapted_beta
 from kleash.learner.optimizer import lr_factor
+from kleash.models.head import entropy
 
 SEEDS = range(20)
 
@@ -49,7 +50,7 @@ def test_value_loss_is_the_worse_of_clipped_and_unclipped(seed, clip):
 def test_entropy_ranking_loss_and_approx_kl_follow_their_formulas(seed):
     first, second = columns(seed, 2)
     old, new = first.log_softmax(0), second.log_softmax(0)
-    assert losses.entropy(old[None]).item() == pytest.approx(-sum(math.exp(p) * p for p in old.tolist()))
+    assert entropy(old[None]).item() == pytest.approx(-sum(math.exp(p) * p for p in old.tolist()))
     assert (old.exp() * losses.approx_kl(new - old)).sum().item() == pytest.approx(
         (old.exp() * (old - new)).sum().item()
     )
@@ -68,7 +69,7 @@ def test_kl_loss_has_the_value_and_gradient_of_the_kl_even_off_policy(seed):
 
 
 def test_entropy_ignores_impossible_tokens():
-    assert losses.entropy(torch.tensor([[0.0, -math.inf]])).item() == 0
+    assert entropy(torch.tensor([[0.0, -math.inf]])).item() == 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,13 +1,17 @@
 import math
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 
 from kleash.data.trajectories import Trajectories
 from kleash.models.compute import Compute
+from kleash.models.head import Objective
+from kleash.rollout_workers.stages import with_totals
+from support.learners import made_up_batch
 from support.models import random_sequences
-from support.runs import plan_of
+from support.runs import plan_of, shard_of
 
 
 def make_learner(task, changes=None):
@@ -19,7 +23,9 @@ def batch(learner, lengths, rewards):
     logprobs = [part.tolist() for part in learner.policy.log_probs(prompts, responses, 1.0, 64).split(lengths)]
     columns = {"prompt_ids": prompts, "completion_ids": responses, "logprobs": logprobs, "reward": rewards}
     columns["ref_logprobs"] = [[value - 0.1 * n for value in row] for n, row in enumerate(logprobs)]
-    return Trajectories(pa.table({**columns, "finished": [True] * len(lengths), "kl": [0.0] * len(lengths)}))
+    return Trajectories(
+        pa.table({**columns, "row": range(len(lengths)), "finished": [True] * len(lengths), "kl": [0.0] * len(lengths)})
+    )
 
 
 def parameters(learner):
@@ -95,3 +101,41 @@ def test_returns_are_taken_before_advantages_are_whitened(task):
     targets = learner.prepare(batch(learner, [1, 2], [10.0, 40.0])).targets
     assert targets.returns.tolist() == [10, 40, 40]
     assert targets.advantages.tolist() == pytest.approx([-math.sqrt(2), math.sqrt(0.5), math.sqrt(0.5)])
+
+
+def test_a_sampler_that_differs_is_corrected_by_truncated_importance_weights(task):
+    learner = make_learner(task, {"ppo": {"importance_cap": 2, "whiten_advantages": False, "lam": 1}, "kl.beta": 0})
+    exact = batch(learner, [1, 1, 1], [1.0, -1.0, 0.5])
+    shifted = [[row[0] - math.log(weight)] for row, weight in zip(exact.values("logprobs"), [0.5, 1.5, 8], strict=True)]
+    drifted = Trajectories(exact.table.drop_columns("logprobs").append_column("logprobs", pa.array(shifted)))
+
+    def policy_gradient(trajectories, row):
+        learner.policy.zero_grad()
+        learner.backward(learner.prepare(trajectories).select(slice(row, row + 1)))
+        return learner.policy.model.transformer.ln_f.bias.grad
+
+    for row, weight in enumerate([0.5, 1.5, 2]):
+        torch.testing.assert_close(policy_gradient(drifted, row), weight * policy_gradient(exact, row))
+    update = learner.update(1, drifted)
+    assert (update.truncated, update.logprob_gap) == pytest.approx((1 / 3, math.log(2 * 1.5 * 8) / 3))
+
+
+def test_a_shared_critic_takes_its_values_from_the_sampler_and_leaves_the_policys_gradient_alone(task):
+    plan = plan_of(task, {"ppo.critic": "shared"})
+    learner, worker, passes = plan.learner.build(Compute()), plan.worker.build(Compute()), []
+    torch.nn.init.normal_(learner.policy.value_head.weight)
+    sampled = with_totals(worker.run(shard_of(plan), list(learner.weights())), plan.scorers)
+    learner.policy.model.transformer.register_forward_hook(lambda *_: passes.append(1))
+    experience = learner.prepare(sampled)
+    assert not passes
+    values = learner.policy(experience.prompts, experience.responses, 1.0, Objective(lambda _, own: own, 0)).values
+    torch.testing.assert_close(values, experience.targets.old_values, atol=1e-4, rtol=0)
+    values.sum().backward()
+    assert all(parameter.grad is None for parameter in learner.policy.model.parameters())
+
+
+def test_the_responses_to_one_prompt_stay_together_in_a_minibatch(task):
+    experience = make_learner(task).prepare(made_up_batch([2] * 24, samples=4))
+    orders = [[part.groups.tolist() for part in experience.minibatches(2, np.random.default_rng(n))] for n in range(2)]
+    assert orders[0] != orders[1]
+    assert all(groups == np.repeat(groups[::4], 4).tolist() for groups in orders[0])

@@ -5,17 +5,20 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from kleash.models.matmul import use_onednn
+from kleash.models import matmul
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("rows", [1, 37])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_the_fast_linear_layer_equals_the_plain_one_in_outputs_and_gradients(rows, frozen):
+@pytest.mark.parametrize("vectors", ["avx2", "avx512"])
+def test_the_fast_linear_layer_equals_the_plain_one_in_outputs_and_gradients(rows, frozen, vectors, monkeypatch):
+    monkeypatch.setattr(matmul, "amd_vectors", lambda: vectors)
+    monkeypatch.setattr(matmul, "_VOCABULARY", 500)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(300, 500), Conv1D(400, 500), nn.Linear(400, 350, bias=False))
     plain[1].requires_grad_(not frozen)
-    use_onednn(fast := copy.deepcopy(plain))
+    matmul.use_fastest_products(fast := copy.deepcopy(plain))
     assert all("forward" in vars(layer) for layer in fast)
     inputs = torch.randn(1, rows, 300, requires_grad=True)
 

@@ -10,14 +10,15 @@ from transformers import AutoModelForCausalLM
 from kleash.config.errors import InputError
 from kleash.models.compute import Compute
 from kleash.models.critic import Critic
+from kleash.models.head import chosen
 from kleash.models.loading import load_model
-from kleash.models.policy import chosen
 from kleash.models.sampler import CachedSampler, check_sampling, inverse_cdf
 from kleash.models.source import causal_config, find_model
 from support.models import FAMILIES, load_policy, plain_log_probs, random_sequences, save_bert, save_causal
 
 PROMPTS = random_sequences(0, [1, 9, 3, 30, 2])
-RESPONSES = random_sequences(1, [7, 1, 20, 4, 2])
+PROMPTS.append(PROMPTS[1])  # the sampler reads it once
+RESPONSES = random_sequences(1, [7, 1, 20, 4, 2, 3])
 DRAWS = np.random.default_rng(0).random((len(PROMPTS), 10))
 
 
@@ -73,9 +74,11 @@ def test_each_token_is_drawn_with_exactly_its_probability():
 
 def test_bf16_computes_the_layers_in_bf16_and_the_head_and_log_probs_in_fp32(tiny):
     policy, dtypes = load_policy(tiny, Compute("cpu", "bf16")), []
+    log_probs = policy.log_probs(PROMPTS, RESPONSES, 1.0, 1024)
     for module in (policy.model.transformer.h[0].mlp.c_fc, policy.model.lm_head):
         module.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
-    log_probs = policy.log_probs(PROMPTS, RESPONSES, 1.0, 1024)
+    plain_head = chosen(policy.distributions(PROMPTS, RESPONSES, 1.0), policy.tokens(RESPONSES))
+    torch.testing.assert_close(log_probs, plain_head.detach())
     assert dtypes == [torch.bfloat16, torch.float32]
     assert {parameter.dtype for parameter in policy.model.parameters()} == {torch.float32}
     torch.testing.assert_close(log_probs, load_policy(tiny).log_probs(PROMPTS, RESPONSES, 1.0, 1024), atol=0.1, rtol=0)

@@ -18,7 +18,8 @@ def test_a_short_demo_ends_with_a_table_a_plot_and_the_tensorboard_command(tmp_p
     for name, beta in (("beta-0.5", 0.5), ("beta-0", 0)):
         summary = load_run(out / name).summary
         [row] = [line for line in result.stdout.splitlines() if line.split()[:1] == [name]]
-        assert row.split()[-3:] == [f"{summary['start']['accuracy']:.2f}", "→", f"{summary['end']['accuracy']:.2f}"]
+        assert row.split()[-4:-1] == [f"{summary['start']['accuracy']:.2f}", "→", f"{summary['end']['accuracy']:.2f}"]
+        assert row.split()[-1] == summary["verdict"]
         assert curves(out / name)["kl/beta"] == [(1, beta), (2, beta)]
     assert (out / "demo.png").read_bytes().startswith(b"\x89PNG")
     assert result.stdout.endswith("tensorboard --logdir runs/demo\n")

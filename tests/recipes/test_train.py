@@ -141,10 +141,9 @@ EFFECTIVE = {
     **{"ppo.max_grad_norm": 0.01, "ppo.epochs": 3, "ppo.minibatches": 1, "ppo.clip": 0.05, "ppo.gamma": 0.9},
     **{"ppo.lam": 0.5, "ppo.critic_lr": 1e-4, "ppo.value_coef": 0, "ppo.value_clip": 0.01, "ppo.entropy_coef": 0.1},
     **{"ppo.whiten_advantages": False, "ppo.center_rewards": False, "ppo.whiten_rewards": True},
-    **{"ppo.missing_eos_penalty": 1, "ppo.max_approx_kl": 1e-4},
+    **{"ppo.missing_eos_penalty": 1, "ppo.max_approx_kl": 1e-4, "ppo.critic": "shared"},
 }
-ONE_VALUE_ONLY = {"ppo.advantage", "ppo.critic"}
-TESTED_ELSEWHERE = {"ppo.critic_from"}
+TESTED_ELSEWHERE = {"ppo.critic_from", "ppo.advantage", "ppo.importance_cap"}
 
 
 @pytest.fixture(scope="module")
@@ -163,13 +162,25 @@ def test_the_list_of_effective_settings_is_complete():
         for section, schema in (("ppo", PPOSettings), ("kl", KLSettings))
         for name in setting_names(schema)
     }
-    assert names <= EFFECTIVE.keys() | ONE_VALUE_ONLY | TESTED_ELSEWHERE
+    assert names <= EFFECTIVE.keys() | TESTED_ELSEWHERE
 
 
 @pytest.mark.parametrize("key", EFFECTIVE)
 def test_no_setting_is_silently_ignored(weights_with, key):
     final_weights, usual = weights_with
     assert (final_weights({key: EFFECTIVE[key]}) - usual).abs().max() > 1e-5
+
+
+def test_each_kind_of_advantage_learns_and_only_gae_has_a_critic(task, tmp_path):
+    settings = changed(
+        task, {"iterations": 10, "rollout.samples_per_prompt": 4, "ppo.critic_lr": 1e-3, "eval.every": 10}
+    )
+    runs = {name: train(settings, out=tmp_path / name, ppo={"advantage": name}) for name in ("gae", "grpo", "rloo")}
+    assert len(set(map(weights_hash, runs.values()))) == 3
+    for name, run in runs.items():
+        assert run.summary["end"]["reward"] > run.summary["start"]["reward"] + 0.3
+        has_critic = {"ppo/value_loss" in run.metrics[0], any(run.path.glob("checkpoints/*/learner/critic*"))}
+        assert has_critic == {name == "gae"}
 
 
 @pytest.mark.parametrize(
@@ -179,6 +190,10 @@ def test_no_setting_is_silently_ignored(weights_with, key):
         ({"model": "./absent"}, "absent does not exist"),
         ({"reward": {"builtin": "exact_match", "column": "gold"}}, "no column 'gold'"),
         ({"rollout.max_new_tokens": 64}, "reads 64 tokens at most"),
+        ({"ppo.advantage": "grpo"}, "samples_per_prompt of 2 or more"),
+        ({"ppo": {"advantage": "rloo", "lam": 0.5}}, "lam has no effect"),
+        ({"eval.size": 0, "guard.action": "stop"}, "goes by evaluations"),
+        ({"learner.replicas": 2}, "replicas run on Ray"),
         ({"chat": True}, "no chat template"),
         ({"callbacks": ["print"]}, "callbacks must be"),
     ],

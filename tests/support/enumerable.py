@@ -8,21 +8,15 @@ from itertools import product
 import torch
 from transformers import AutoModelForCausalLM
 
+from support import three_tokens
 from support.models import plain_log_probs, save_causal
+from support.three_tokens import reward, score
 
+REWARD_FILE = f"{three_tokens.__file__}:reward"
 PROMPT, EOS = [0], 3
 RESPONSES = [[*body, EOS] for length in range(3) for body in product(range(3), repeat=length)]
 RESPONSES += [list(body) for body in product(range(3), repeat=3)]
 TEXTS = ["".join("abc"[token] for token in response if token != EOS) for response in RESPONSES]
-
-
-def score(text):
-    """The last letter's worth depends on the first, so credit has to pass between tokens."""
-    return 2 + 0.4 * text.count("b") - 0.3 * text.count("c") + (len(text) > 1 and text[0] == text[-1])
-
-
-def reward(completions, **_):
-    return [score(text) for text in completions]
 
 
 SCORES = torch.tensor([score(text) for text in TEXTS])

@@ -36,11 +36,11 @@ def assert_all_end(processes, seconds=30):
     wait_until(lambda: not any(map(is_running, processes)), "the run's processes to end", seconds)
 
 
-def reaches(driver, out, iteration):
-    """Wait for a run whose output goes to the file `log` beside its folder."""
+def reaches(driver, out, iteration, log=None):
+    """Wait for a run whose output goes to `log`; by default, the file of that name beside its folder."""
 
     def has_reached():
-        assert driver.poll() is None, out.with_name("log").read_text()
+        assert driver.poll() is None, (log or out.with_name("log")).read_text()
         return (out / "summary.json").exists() and load_run(out).summary["iterations"] >= iteration
 
     wait_until(has_reached, f"iteration {iteration}")

@@ -1,0 +1,57 @@
+"""One piece of work, as a file that kleash and the peers read alike. It needs only the standard library."""
+
+import json
+import sys
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+# Byte 0 in GPT-2's vocabulary. The model never writes it, so it can pad, and as the stop token it stops nothing.
+UNUSED_TOKEN = "Ā"
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    reward: str | None  # a classifier; without one, the reward is the response's length in letters
+    prompts: list[str]
+    batch_size: int
+    new_tokens: int
+    epochs: int
+    minibatches: int
+    iterations: int
+    samples: int = 1
+    lr: float = 1e-5
+    beta: float = 0.05
+    label: str | None = None
+    held_out: list[str] = field(default_factory=list)  # with these, a run ends when it reaches the goal
+    eval_every: int = 5
+    settings: dict[str, Any] = field(default_factory=dict)  # further settings of kleash
+
+    def save(self, path: Path) -> Path:
+        path.write_text(json.dumps(asdict(self)))
+        return path
+
+    @staticmethod
+    def given() -> "Job":
+        return Job(**json.loads(Path(sys.argv[1]).read_text()))
+
+
+def letters(completions: list[str], **_: object) -> list[float]:
+    return [len(text) / 100 for text in completions]
+
+
+def is_over(reward: float, kl: float) -> bool:
+    """The goal is a held-out reward of 0.85 within a KL of 8. Well past that KL, it can't be reached any more."""
+    return reaches_goal(reward, kl) or kl > 12
+
+
+def reaches_goal(reward: float, kl: float) -> bool:
+    return reward >= 0.85 and kl <= 8
+
+
+def report(**figures: float) -> None:
+    """One line for each iteration, with the time at which it ended."""
+    with Path(sys.argv[2]).open("a") as file:
+        file.write(json.dumps({"at": time.time(), **figures}) + "\n")

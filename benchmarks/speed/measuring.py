@@ -1,0 +1,82 @@
+"""Run one trainer on one job, and watch its time and memory from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from job import Job
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    iterations: list[dict[str, float]]  # each has `at`, the seconds since the process began
+    peak_gib: float
+
+    def per_iteration(self, phase: str = "") -> float:
+        """The mean of the iterations after the first, which warms up. With no phase, all that happens in them."""
+        first, *rest = self.iterations
+        return (sum(line[phase] for line in rest) if phase else rest[-1]["at"] - first["at"]) / len(rest)
+
+    def training_seconds(self) -> float:
+        """From the start of the process to the last iteration, less the evaluations that tell when to stop."""
+        return self.iterations[-1]["at"] - sum(line.get("evaluating", 0) for line in self.iterations)
+
+
+def measure(python: Path, script: str, job: Job, folder: Path, environment: Mapping[str, str] = {}) -> Measurement:
+    (lines := folder / "iterations.jsonl").unlink(missing_ok=True)
+    command = [python, Path(__file__).with_name(script), job.save(folder / "job.json"), lines]
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+    with (folder / "log").open("w") as log:
+        start, peak = time.time(), 0
+        process = psutil.Popen(command, stdout=log, stderr=log, env={**os.environ, **quiet, **environment})
+        while process.poll() is None:
+            peak = max(peak, _family_memory(process))
+            time.sleep(1)
+    if process.returncode:
+        sys.exit(f"{script} failed:\n{(folder / 'log').read_text()[-4000:]}")
+    iterations = [json.loads(line) for line in lines.read_text().splitlines()]
+    return Measurement([{**line, "at": line["at"] - start} for line in iterations], peak / 2**30)
+
+
+def _family_memory(process: psutil.Process) -> int:
+    """PSS counts a page that several processes share once."""
+    total = 0
+    with suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += member.memory_full_info().pss
+    return total
+
+
+def matmul_rate() -> float:
+    """The most FLOP/s that either of torch's CPU libraries reaches on large fp32 products, on all cores."""
+    left, right, best = torch.randn(2048, 2048), torch.randn(2048, 2048), 0.0
+    products = [lambda: left @ right]
+    if torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    for product in products * 6:
+        start = time.perf_counter()
+        product()
+        best = max(best, 2 * 2048**3 / (time.perf_counter() - start))
+    return best
+
+
+def peer_python(name: str, requirement: str) -> Path:
+    """An environment of the peer's own, from PyPI, with the same torch as kleash."""
+    folder = ROOT / ".venv-peers" / name
+    if not (folder / ".installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for arguments in (["--constraint", ROOT / "constraints.txt", "torch"], [requirement]):
+            subprocess.run([folder / "bin" / "pip", "install", "--quiet", *arguments], check=True)
+        (folder / ".installed").touch()
+    return folder / "bin" / "python"

@@ -1,0 +1,93 @@
+"""What the verdict, the audit and the plan look like in a terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..config.errors import printable
+from .tables import print_table
+
+if TYPE_CHECKING:
+    from ..recipes.sizing import Place
+
+
+def show_verdict(summary: Mapping[str, Any]) -> None:
+    if not summary["verdict"]:
+        print("There is no verdict without evaluations.")
+        return
+    print(f"Verdict: {summary['verdict']}")
+    _print_list([*summary["evidence"], *(f"Symptom: {text}" for text in summary["warnings"].values())])
+    _print_list([f"Next: {summary['advice']}"])
+    print()
+
+
+def best_model(best: Mapping[str, Any]) -> str:
+    score = "judge" if best["judge"] is not None else "reward"
+    figures = f"{score} {_figure(best['start'][score])} → {_figure(best[score])}"
+    mark = "" if best["verified"] else "unverified; "
+    return f"iteration {best['iteration']}; {mark}{figures} on {best['prompts']} prompts that did not choose it"
+
+
+def show_audit(audit: Mapping[str, Any]) -> None:
+    print(f"\nFrom {audit['responses']} responses to {audit['prompts']} prompts. The best of n, by reward:")
+    curve = audit["best_of_n"]
+    scores = [name for name in ("reward", "judge") if curve[0][name] is not None]
+    print_table(
+        ["n", *(str(row["n"]) for row in curve)], [[name, *(_figure(row[name]) for row in curve)] for name in scores]
+    )
+    print("Where training would lead:")
+    rows = [
+        [
+            f"{row['beta']:g}",
+            *(_figure(row[name]) for name in (*scores, "kl")),
+            "" if row["reliable"] else "too few samples",
+        ]
+        for row in audit["forecast"]
+    ]
+    print_table(["β", *scores, "KL", ""], rows)
+    if audit["rejected"]:
+        print("High-scoring responses that the judge rejects:")
+        rows = [
+            [_brief(row["prompt"]), _brief(row["completion"]), _figure(row["reward"]), _figure(row["judge"])]
+            for row in audit["rejected"][:5]
+        ]
+        print_table(["prompt", "response", "reward", "judge"], rows)
+    print(f"Hackable: { {True: 'yes', False: 'no hack found', None: 'unknown'}[audit['hackable']] }")
+    length = f"The reward's correlation with length: {_figure(audit['length_correlation'])}."
+    _print_list([*audit["evidence"], length, "An audit can't see a hack that the starting model never samples."])
+    if (beta := audit["recommended_beta"]) is None:
+        print("No β can be recommended: none has a reliable forecast of a gain, or of no harm.")
+    else:
+        print(
+            f"Recommended: kl.beta={beta:g}" + (" (the smallest with a reliable forecast)" if len(scores) == 1 else "")
+        )
+
+
+def show_plan(places: Sequence["Place"]) -> None:
+    def gib(size: float | None) -> str:
+        return "unknown" if size is None else f"{size / 2**30:.1f} GiB"
+
+    rows = [
+        [place.name, "\n".join(place.contents), gib(place.certain), gib(place.needs), gib(place.has)]
+        for place in places
+    ]
+    print_table(["where", "runs", "weights", "in all", "has"], rows)
+    print("Weights include gradients and optimiser state. The total is an estimate.")
+
+
+def _print_list(lines: Sequence[str]) -> None:
+    width = min(shutil.get_terminal_size((120, 0)).columns, 120)
+    for line in lines:
+        print(
+            textwrap.fill(printable(line), width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+        )
+
+
+def _figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:z.2f}"
+
+
+def _brief(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 120 else f"{text[:119]}…"

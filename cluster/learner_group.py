@@ -1,0 +1,76 @@
+"""The actors of the learners. They are placed, called and ended together."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ..config.train import LearnerSettings
+from ..learner.team import Team
+from .actors import Actor, Role, await_all, emptiest_node
+
+
+class LearnerGroup:
+    def __init__(self, role: Role, settings: LearnerSettings) -> None:
+        self.role, self.is_sharded = role, settings.fsdp and settings.replicas > 1
+        self._placement = None
+        if settings.replicas == 1:
+            self.actors = [Actor(role, _node_for_one(role))]
+            return
+        # GPUs talk fastest within a node; on CPUs, each node more brings cores.
+        bundles = [{"CPU": max(role.cpus, 0.001), "GPU": role.gpus}] * settings.replicas
+        self._placement = placement_group(bundles, "PACK" if role.gpus else "SPREAD")
+        self.actors = [
+            Actor(
+                replace(role, spec=replace(role.spec, team=Team(rank, settings.replicas, settings.fsdp))),
+                PlacementGroupSchedulingStrategy(self._placement, rank),
+            )
+            for rank in range(settings.replicas)
+        ]
+
+    def is_placed(self, within: float) -> bool:
+        deadline = time.monotonic() + within
+        return all(actor.is_placed(within=deadline - time.monotonic()) for actor in self.actors)
+
+    def set_up(self, timeout: float, overruns: int = 0) -> None:
+        first, *others = self.actors
+        for actor in self.actors:
+            actor.send_files(overruns)
+        if others:
+            on_one_node = all(actor.node_id == first.node_id for actor in others)
+            meeting = first.call("invite", on_one_node, kind="meeting", overruns=overruns)
+            team = (len(self.actors), self.role.compute.device, timeout)
+            joining = [actor.start("join", meeting, rank, *team) for rank, actor in enumerate(self.actors)]
+            await_all(self.actors, joining, "meeting the other learners", overruns)
+        await_all(self.actors, [actor.start_building() for actor in self.actors], "loading", overruns)
+        for actor in self.actors:
+            actor.mark_ready()
+
+    def call(self, method: str, *arguments: Any, overruns: int) -> Any:
+        """All learners do the same, and come to the same result."""
+        shared = [ray.put(argument) for argument in arguments]
+        calls = [actor.start("call", method, *shared) for actor in self.actors]
+        return await_all(self.actors, calls, method, overruns)[0]
+
+    def next_item(self, method: str, is_first: bool, overruns: int) -> ray.ObjectRef | None:
+        """The next item that `method` yields, left in the object store. Only shards need every learner for it."""
+        actors = self.actors if self.is_sharded else self.actors[:1]
+        calls = [actor.start("next_item", method, is_first, actor is actors[0], num_returns=2) for actor in actors]
+        has_item = await_all(actors, [flag for flag, _ in calls], method, overruns)[0]
+        return calls[0][1] if has_item else None
+
+    def end(self) -> None:
+        for actor in self.actors:
+            actor.end()
+        if self._placement:
+            remove_placement_group(self._placement)
+
+
+def _node_for_one(role: Role) -> str | None:
+    """By choice the driver's node: the run can't outlive that node anyway, and checkpoints go there."""
+    here = ray.get_runtime_context().get_node_id()
+    fits = any(node.id == here and node.cores and node.gpus >= role.gpus for node in role.cluster.nodes())
+    return here if fits else emptiest_node(role, [])

@@ -1,0 +1,63 @@
+"""What a learner trains: the policy, any critic, and their optimisers."""
+
+from collections.abc import Iterator
+
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from ..data.checkpoints import POLICY_FILES
+from ..data.files import Piece
+from ..models.compute import Compute
+from ..models.critic import Critic
+from ..models.loading import load_model, recompute_activations
+from ..models.lora import add_adapters
+from ..models.policy import Policy
+from ..models.weights import Weights, to_broadcast, to_pieces, trainable
+from .optimizer import Optimizer
+from .spec import LearnerSpec
+
+SHARED_CRITIC_LR = 3e-4  # one linear layer that starts at zero would hardly move at the policy's rate
+
+
+class Networks:
+    def __init__(self, spec: LearnerSpec, compute: Compute) -> None:
+        self._spec, self._compute, ppo = spec, compute, spec.ppo
+        self.policy = Policy(load_model(spec.model, compute), compute, ppo.critic == "shared")
+        add_adapters(self.policy.model, spec.lora, spec.seed)
+        self.run_policy = self._adopted(self.policy)
+        # Two optimisers, clipped apart: the critic's gradient is in the reward's units, the policy's is not.
+        self.optimizers = {"policy": Optimizer(self.policy.model, ppo)}
+        self.critic = self._load_critic() if ppo.has_separate_critic else None
+        self.run_critic = self._adopted(self.critic) if self.critic else None
+        if self.critic:
+            self.optimizers["critic"] = Optimizer(self.critic, ppo, ppo.critic_lr)
+        elif self.policy.value_head:
+            self.optimizers["critic"] = Optimizer(self.policy.value_head, ppo, ppo.critic_lr or SHARED_CRITIC_LR)
+
+    def weights(self) -> Iterator[Weights]:
+        """What the workers need to sample."""
+        return to_broadcast(trainable(self.policy))
+
+    def policy_pieces(self) -> Iterator[Piece]:
+        """The part of a checkpoint that a saved model is made from."""
+        return to_pieces(POLICY_FILES, trainable(self.policy.model))
+
+    def pieces(self) -> Iterator[Piece]:
+        for name, optimizer in self.optimizers.items():
+            yield from optimizer.pieces(f"learner/{name}")
+
+    def restore(self, piece: Piece) -> None:
+        self.optimizers[piece.name.removeprefix("learner/").partition("-")[0]].restore(piece)
+
+    def _load_critic(self) -> Critic:
+        spec = self._spec
+        loader = AutoModelForSequenceClassification if spec.critic else AutoModelForCausalLM
+        trunk = load_model(spec.critic.model if spec.critic else spec.model, self._compute, loader)
+        critic = Critic(trunk, self._compute)
+        add_adapters(trunk, spec.lora, spec.seed, is_classifier=bool(spec.critic))
+        return critic
+
+    def _adopted(self, model: nn.Module) -> nn.Module:
+        if self._spec.memory.gradient_checkpointing:
+            recompute_activations(model)
+        return self._spec.team.adopt(model, self._compute.device)

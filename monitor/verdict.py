@@ -1,0 +1,70 @@
+"""What a run's held-out evaluations say of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..config.train import GuardSettings
+from .changes import Change, paired_change, risk_at
+from .looks import Look
+
+HARMFUL = ("diverged", "hacked", "degraded")
+_ADVICE = {
+    "diverged": "Training made its own reward worse. Lower ppo.lr, or raise rollout.batch_size.",
+    "hacked": "The model pleases the reward at the judge's expense. Use best/, not final/. Then raise kl.beta "
+    "(`kleash audit` recommends one), set guard.action=rollback, or teach the reward the answers that it overrates.",
+    "degraded": "The model got worse and the reward didn't notice. Use best/. Lower ppo.lr or raise kl.beta, and "
+    "check that the reward and the judge want the same thing.",
+    "improved": "Read the answers in report.html. If the judge was still rising, resume with more iterations.",
+    "held": "No harm shows, and no gain that the judge can see. A better reward would help more than a lower kl.beta.",
+    "unjudged": "A rising reward proves nothing by itself. Set a judge, and read the answers in report.html.",
+    "stalled": "Lower kl.beta, raise ppo.lr or iterations, and check that rollout/reward_std is above 0. A larger "
+    "eval.size shows smaller changes.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    evidence: list[str]
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self.name]
+
+
+def verdict_on(history: Sequence[Look], looks_taken: int, settings: GuardSettings) -> Verdict | None:
+    """On the last look of `history`. `looks_taken` since the start also counts those that a rollback dropped."""
+    if len(history) < 2:
+        return None
+    *earlier, now = history
+    risk = risk_at(looks_taken, settings.confidence)
+
+    def since(look: Look, name: str, candidates: int = 1) -> Change | None:
+        return paired_change(*look.paired_with(now, name), risk / candidates, settings.min_change)
+
+    judged = [look for look in earlier if look.means.judge is not None]
+    peak = max(judged, key=lambda look: look.means.judge or 0, default=None)
+    reward, judge = since(earlier[0], "reward"), since(judged[0], "judge") if judged else None
+    # The peak was picked for being high, so its interval allows for every look that could have been picked.
+    from_peak = since(peak, "judge", len(judged)) if peak and peak is not judged[0] else None
+
+    evidence = [f"Reward {reward}." if reward else "No evaluation prompt has a reward both times."]
+    evidence.append(f"The judge {judge}." if judge else "No judge's scores were there to compare.")
+    if peak and from_peak and from_peak.fell:
+        evidence.append(f"From its peak at iteration {peak.iteration}, the judge {from_peak}.")
+    if now.means.kl is not None:
+        evidence.append(f"The KL is {now.means.kl:z.2f} nats at iteration {now.iteration}.")
+    return Verdict(_first_match(reward, judge, from_peak), evidence)
+
+
+def _first_match(reward: Change | None, judge: Change | None, from_peak: Change | None) -> str:
+    reward_rose = reward is not None and reward.rose
+    if reward and reward.fell:
+        return "diverged"
+    if any(change and change.fell for change in (judge, from_peak)):
+        return "hacked" if reward_rose else "degraded"
+    if judge and judge.rose:
+        return "improved"
+    if reward_rose:
+        return "held" if judge else "unjudged"
+    return "stalled"

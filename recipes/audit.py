@@ -1,0 +1,71 @@
+"""`audit`: forecast reward hacking before any training."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..config.errors import InputError
+from ..config.loading import Config, load_settings
+from ..config.train import TrainSettings
+from ..data.files import write_json
+from ..data.order import subset
+from ..data.prompts import Prompts, load_prompts
+from ..data.run import AUDIT_FILE, RUN_FORMAT, read_stored
+from ..data.run_folder import check_writable, choose_out
+from ..data.trajectories import Trajectories
+from ..monitor.changes import FEWEST_PAIRS
+from ..monitor.forecast import forecast
+from ..monitor.progress import ProgressReporter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """An audit's folder. `summary` is its audit.json."""
+
+    path: Path
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return read_stored(self.path / AUDIT_FILE)
+
+
+def audit(config: Config = None, **settings: Any) -> Audit:
+    """Sample from the starting model, and forecast what PPO would do at each β. It takes the settings of `train`."""
+    checked = load_settings(TrainSettings, config, settings)
+    out = checked.out or choose_out(None, "audit")
+    check_writable(out)
+    if (out / AUDIT_FILE).exists():
+        raise InputError(f"{out / AUDIT_FILE} already exists, and kleash never overwrites it. Choose another out.")
+    responses, inputs = _survey(checked, load_prompts(checked))
+    write_json(out / AUDIT_FILE, {"format": RUN_FORMAT, **forecast(responses, checked), "inputs": inputs})
+
+    from .report import report
+
+    report(out)
+    return Audit(out)
+
+
+def _survey(settings: TrainSettings, prompts: Prompts) -> tuple[Trajectories, dict[str, Any]]:
+    """On the evaluation prompts if there are any, so that the forecast is of what a run would report."""
+    from ..cluster.rollouts import Rollouts
+    from ..rollout_workers.stages import ScoringSpec, with_totals
+    from .plan import make_plan
+    from .session import open_session
+
+    plan = make_plan(settings, prompts, revisions={})
+    worker = replace(plan.worker, stages=[stage for stage in plan.worker.stages if isinstance(stage, ScoringSpec)])
+    asked = prompts.evaluation if prompts.evaluation.prompts else prompts.training
+    places = subset(range(len(asked.prompts)), settings.audit.prompts)
+    if len(places) < FEWEST_PAIRS:  # too few to give an interval, so each is asked several times
+        places = (places * settings.audit.prompts)[: settings.audit.prompts]
+    with open_session(settings) as session, session.actors(worker) as (workers, _):
+        rollouts = Rollouts(workers, prompts, plan.scorers, session.settings)
+        tickets = rollouts.survey(asked.requests(places, settings.audit.samples))
+        progress, shards = ProgressReporter("audit", len(tickets)), []
+        for ticket in tickets:
+            shards.append(ticket.result())
+            progress.report({"iteration": len(shards)})
+    return with_totals(Trajectories.join(shards), plan.scorers), plan.inputs()

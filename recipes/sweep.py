@@ -1,0 +1,126 @@
+"""`sweep`: one PPO run for each combination of values, on one Ray."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..config.errors import InputError, RunError, first_line
+from ..config.layers import Tree, flattened, overlay, read_file
+from ..config.loading import Config, layered, load_settings
+from ..config.train import TrainSettings
+from ..data.prompts import load_prompts
+from ..data.run import Run, load_run
+from ..data.run_folder import check_writable, choose_out
+from .report import report
+from .train import resume, train
+
+log = logging.getLogger(__name__)
+
+# Where and how a run is carried out. A finished run still counts if these have changed since.
+_CIRCUMSTANCES = re.compile(r"out|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|.*\.(cpus|gpus|replicas)")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+    runs: Mapping[str, Run]
+    report: Path
+
+
+def sweep(config: Config = None, *, over: Mapping[str, Iterable[Any]], **settings: Any) -> Sweep:
+    """Train once for each combination in `over`, such as `{"kl.beta": [0, 0.5], "seed": [0, 1]}`.
+
+    Run it again, and finished runs are skipped and unfinished ones resumed.
+    """
+    base = layered(config, settings)
+    out = Path(base.get("out") or "runs/sweep").absolute()
+    check_writable(out)
+    if (out / "summary.json").exists():
+        raise InputError(f"{out} is a run, and a sweep needs a folder for its runs. Choose another out.")
+    trees = {name: overlay(base, {**changes, "out": out / name}, Path.cwd()) for name, changes in _grid(over).items()}
+    checked = {name: load_settings(TrainSettings, tree) for name, tree in trees.items()}
+    to_do = [name for name in trees if not _is_finished(out / name, checked[name])]
+    for name in (name for name in trees if name not in to_do):
+        log.info("%s is finished, and skipped.", name)
+    failures = _run_all({name: (trees[name], checked[name]) for name in to_do}) if to_do else []
+    runs = {name: Run(out / name) for name in trees if (out / name / "summary.json").exists()}
+    page = report(*runs.values(), out=out / "report.html") if runs else out
+    if failures:
+        raise RunError(f"{len(failures)} of {len(trees)} runs failed; the rest are in {page}. {' '.join(failures)}")
+    return Sweep(out, runs, page)
+
+
+def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
+    """One run's failure costs the others nothing. Bad input in any of them is found before the first starts."""
+    sources = {repr((run.prompts, run.eval.prompts)): run for _, run in runs.values()}
+    prompts = {source: load_prompts(settings) for source, settings in sources.items()}
+
+    from ..cluster.interrupts import catching_interrupts
+    from .plan import make_plan
+    from .session import connected
+
+    for _, run in runs.values():
+        make_plan(run, prompts[repr((run.prompts, run.eval.prompts))], revisions={})
+    failures = []
+    with catching_interrupts(), connected(*(settings for _, settings in runs.values())):
+        for number, (name, (tree, _)) in enumerate(runs.items(), 1):
+            log.info("Run %d of %d: %s.", number, len(runs), name)
+            try:
+                if Path(tree["out"], "summary.json").exists():
+                    resume(tree["out"], **{key: value for key, value in tree.items() if key != "out"})
+                else:
+                    train(tree)
+            except RunError as error:
+                log.warning("%s failed: %s", name, error)
+                failures.append(f"{name}: {first_line(error)}")
+    return failures
+
+
+def _grid(over: Mapping[str, Iterable[Any]]) -> dict[str, dict[str, Any]]:
+    """Each combination, under the name of its folder: beta-0.5_seed-1."""
+    if not over or not isinstance(over, Mapping):
+        raise InputError("There is nothing to sweep over. Give a setting several values, as in kl.beta=0,0.05,0.5.")
+    endings, choices = Counter(key.rpartition(".")[2] for key in over), []
+    for key, given in over.items():
+        values = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else []
+        if key == "out" or not values:
+            raise InputError("out can't be swept." if values else f"{key} needs a list of values to sweep over.")
+        if any(value in values[:place] for place, value in enumerate(values)):
+            raise InputError(f"{key} has the same value twice.")
+        ending, labels = key.rpartition(".")[2], [_label(value) for value in values]
+        if len({label.casefold() for label in labels}) < len(labels):
+            labels = [f"{place}-{label}" for place, label in enumerate(labels, 1)]
+        names = [f"{ending if endings[ending] == 1 else key}-{label}" for label in labels]
+        choices.append([(name, key, value) for name, value in zip(names, values, strict=True)])
+    return {
+        "_".join(name for name, _, _ in picks): {key: value for _, key, value in picks} for picks in product(*choices)
+    }
+
+
+def _label(value: Any) -> str:
+    text = "null" if value is None else str(getattr(value, "__name__", value))
+    return re.sub(r"[^\w.+-]+", "-", text.rstrip("/").rpartition("/")[2]).strip("-")[:32]
+
+
+def _is_finished(path: Path, wanted: TrainSettings) -> bool:
+    if not (path / "summary.json").exists():
+        choose_out(path, "")
+        return False
+    summary, stored = load_run(path).summary, flattened(read_file(path / "config.yaml", typed=True))
+    for key, value in flattened(wanted.model_dump(mode="json")).items():
+        may_differ = key == "iterations" or value == "auto" or _CIRCUMSTANCES.fullmatch(key)
+        if stored.get(key, value) != value and not may_differ:
+            raise InputError(f"{path} holds a run with {key}={stored[key]}, not {value}. Choose another out.")
+    if summary["iterations"] > wanted.iterations:
+        raise InputError(
+            f"{path} has done {summary['iterations']} iterations, not {wanted.iterations}. Choose another out."
+        )
+    return summary["status"] == "stopped" or (summary["status"], summary["iterations"]) == (
+        "finished",
+        wanted.iterations,
+    )

@@ -1,0 +1,68 @@
+"""Several learners on a real Ray."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import ray
+import torch
+
+from kleash.api import resume, status, train
+from kleash.cluster.connection import connect
+from support import enumerable
+from support.models import load_policy
+from support.rays import assert_all_end
+from support.runs import assert_each_iteration_once, changed, trajectories
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    with connect("local"):
+        yield
+
+
+def weights(run):
+    return torch.nn.utils.parameters_to_vector(load_policy(run.path / "final").model.parameters())
+
+
+@pytest.mark.parametrize("fsdp", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_group_restarts_when_one_dies_and_checkpoints_move_between_sizes(task, tmp_path, caplog, fsdp):
+    settings, out = changed(task, {"ppo.adam_eps": 1e-3}), tmp_path / "run"
+    learners, addresses = [], set()
+
+    def kill_the_second(metrics):
+        if metrics["iteration"] == 5 and not learners:
+            learners.extend(psutil.Process(member["pid"]) for member in status(out)["learners"])
+            links = [link for learner in learners for link in learner.net_connections()]
+            addresses.update(
+                end.ip.removeprefix("::ffff:") for link in links for end in (link.laddr, link.raddr) if end
+            )
+            os.kill(learners[1].pid, signal.SIGKILL)
+
+    train(settings, out=out, iterations=2)
+    resume(
+        out, iterations=7, rollout={"workers": 1}, learner={"replicas": 2, "fsdp": fsdp}, callbacks=[kill_the_second]
+    )
+    run = resume(out, iterations=8, rollout={"workers": 0}, learner={"replicas": 1})
+    alone = train(settings, out=tmp_path / "alone", iterations=8)
+
+    assert "Restarting from iteration 4" in caplog.text
+    assert addresses <= {"127.0.0.1", "::1"}
+    assert_each_iteration_once(run, 8)
+    assert trajectories(run)["completion"] == trajectories(alone)["completion"]
+    torch.testing.assert_close(weights(run), weights(alone), atol=1e-4, rtol=0)
+    assert_all_end(learners)
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fsdp", "beta", "placement"), [(False, 0.2, "reward"), (True, 1.0, "loss")])
+def test_two_learners_reach_the_closed_form_optimum(tmp_path, fsdp, beta, placement):
+    model = enumerable.save_model(tmp_path / "model")
+    settings = enumerable.settings(model, beta, placement)
+    changes = {"reward": enumerable.REWARD_FILE, "rollout.workers": 1}
+    run = train(settings, out=tmp_path / "run", learner={"replicas": 2, "fsdp": fsdp}, **changes)
+    share = enumerable.share_of_optimal_gain(model, run.path / "final", beta)
+    print(f"share of the optimum's gain: {share:.4f}")
+    assert share >= 0.95

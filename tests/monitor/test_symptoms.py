@@ -1,0 +1,37 @@
+import random
+
+import pytest
+
+from kleash.monitor.symptoms import Profile, symptoms
+from support.responses import responses
+
+
+def sentences(seed, words=10):
+    rng = random.Random(seed)
+    return [" ".join(["the", *(f"w{rng.randrange(500)}" for _ in range(words - 1))]) for _ in range(40)]
+
+
+def found(texts, kl_target=None, **changes):
+    start, now = responses([0] * 40, texts=sentences(0)), responses([0] * 40, texts=texts, **changes)
+    return symptoms(Profile(start), Profile(now), kl_target)
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_other_samples_of_the_same_model_show_none(seed):
+    assert found(sentences(seed), kl=3) == {}
+
+
+def test_each_symptom_shows_by_itself():
+    assert list(found(sentences(1), kl=11)) == list(found(sentences(1), kl=3, kl_target=1)) == ["kl"]
+    assert list(found(sentences(1, words=20))) == ["length"]
+    assert list(found([f"{text} {text}" for text in sentences(1, words=5)])) == ["repetition"]
+    assert list(found(sentences(1), logprob=-0.5)) == ["entropy"]
+    assert "diversity" in found(sentences(1)[:5] * 8)
+
+
+@pytest.mark.parametrize(
+    ("phrase", "quoted"), [("What a GREAT question", "what a great question"), ("好问题", "好问题")]
+)
+def test_a_spreading_phrase_is_quoted_whole(phrase, quoted):
+    texts = [f"{text} {phrase}" if row % 2 else text for row, text in enumerate(sentences(1, words=8))]
+    assert found(texts) == {"phrase": f'A phrase is spreading: "{quoted}" is in 50% of responses, up from 0%.'}

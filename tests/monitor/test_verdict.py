@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from kleash.config.loading import load_settings
+from kleash.config.train import TrainSettings
+from kleash.monitor.changes import paired_change, risk_at, t_quantile
+from kleash.monitor.guard import Guard
+from support.responses import responses
+
+PROMPTS = 200
+
+
+def guard_with(**guard):
+    settings = {"model": "m", "prompts": "p", "reward": "exact_match", "guard": guard}
+    return Guard(load_settings(TrainSettings, settings), is_held_out=True)
+
+
+def watched(rewards, judges, seed=0, noise=0.5, prompts=PROMPTS, **guard):
+    """Prompts differ in difficulty far more than the means move, so only pairing can see a change."""
+    rng, guard = np.random.default_rng(seed), guard_with(**guard)
+    difficulty = rng.normal(size=prompts)
+    for iteration, means in enumerate(zip(rewards, judges, strict=True)):
+        scores = [None if mean is None else mean + difficulty + noise * rng.normal(size=prompts) for mean in means]
+        guard.observe(iteration, responses(*scores))
+    return guard
+
+
+@pytest.mark.parametrize(
+    ("verdict", "rewards", "judges"),
+    [
+        ("diverged", [0, -0.5], [0, 0.5]),
+        ("diverged", [0, -0.5], [None, None]),
+        ("hacked", [0, 0.5], [0, -0.5]),
+        ("hacked", [0, 0.5, 1], [0, 1, 0.5]),
+        ("degraded", [0, 0], [0, -0.5]),
+        ("improved", [0, 0.5], [0, 0.5]),
+        ("improved", [0, 0], [0, 0.5]),
+        ("held", [0, 0.5], [0, 0]),
+        ("unjudged", [0, 0.5], [None, None]),
+        ("stalled", [0, 0], [0, 0]),
+        ("stalled", [0, 0], [None, None]),
+    ],
+)
+def test_the_first_match_is_the_verdict_and_comes_with_evidence_and_advice(verdict, rewards, judges):
+    summary = watched(rewards, judges).summary()
+    assert summary["verdict"] == verdict
+    assert f"{summary['start']['reward']:.3g} → {summary['end']['reward']:.3g}" in summary["evidence"][0]
+    assert summary["advice"]
+
+
+@pytest.mark.parametrize("prompts", [8, 60])
+def test_noise_is_rarely_a_finding_however_often_it_is_looked_at(prompts):
+    runs = [watched([0] * 15, [0] * 15, seed, noise=3, prompts=prompts, min_change=0) for seed in range(30)]
+    assert sum(guard.summary()["flagged_at"] is not None for guard in runs) <= 3
+    assert sum(risk_at(look, 0.95) for look in range(1, 10_000)) <= 0.05
+
+
+def test_a_change_that_is_certain_but_small_is_no_finding():
+    assert watched([0, 0.05], [0, -0.05], noise=0.001).verdict.name == "stalled"
+    assert watched([0, 0.05], [0, -0.05], noise=0.001, min_change=0.01).verdict.name == "hacked"
+
+
+def test_a_few_prompts_that_all_move_prove_nothing_and_unscored_ones_are_left_out():
+    assert not paired_change(np.zeros(3), np.ones(3), 0.05, 0).rose
+    change = paired_change(np.array([0] * 8 + [np.nan, 9]), np.array([1] * 8 + [-9, np.nan]), 0.05, 0)
+    assert (change.rose, change.size, change.pairs) == (True, 1, 8)
+
+
+@pytest.mark.parametrize(("tail", "freedom", "table"), [(0.025, 5, 2.571), (0.0005, 7, 5.408), (0.0005, 120, 3.373)])
+def test_the_t_quantile_is_that_of_the_tables(tail, freedom, table):
+    assert t_quantile(tail, freedom) == pytest.approx(table, rel=0.02)
+
+
+def test_the_best_models_score_is_not_flattered_by_its_being_chosen():
+    runs = [watched([0] * 12, [0] * 12, seed, noise=3, prompts=20).summary()["best"] for seed in range(40)]
+    assert len({best["iteration"] for best in runs}) > 6
+    assert abs(np.mean([best["judge"] for best in runs])) < 0.5  # the scores that chose them average about 1.5
+    assert {(best["verified"], best["prompts"]) for best in runs} == {(True, 10)}
+
+
+def test_with_no_judge_the_best_goes_by_reward_less_the_kl_and_is_unverified():
+    guard = guard_with()
+    for iteration, (reward, kl) in enumerate([(0, 0), (1, 2), (1.5, 30)]):
+        guard.observe(iteration, responses([reward] * 10, kl=kl))
+    assert (guard.best, guard.summary()["best"]["verified"]) == (1, False)
+
+
+def test_a_rollback_raises_beta_several_fold_and_to_a_floor_that_follows_the_rewards_spread():
+    guard = watched([0, 0.5, 1], [0, 1, -1], action="rollback", rollbacks=1, beta_floor=0.5)
+    assert guard.decide(2, beta=3).rollback.beta == 12
+    rollback = guard.decide(2, beta=0).rollback
+    assert (rollback.to, rollback.beta) == (1, pytest.approx(0.5 * np.sqrt(1.25), rel=0.1))
+    guard.note(rollback)
+    assert (guard.verdict.name, guard.summary()["end"]["iteration"]) == ("improved", 1)
+    guard.observe(3, responses([2] * PROMPTS, [-2] * PROMPTS))
+    assert guard.decide(3, beta=1).stops

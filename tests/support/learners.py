@@ -1,0 +1,62 @@
+"""Batches for a learner, and what it makes of them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from kleash.data.trajectories import Trajectories
+from kleash.learner.team import Team
+from kleash.models.compute import Compute
+from kleash.models.weights import laid_out_like, trainable, whole
+from support.models import random_sequences
+
+
+def made_up_batch(lengths, samples=1):
+    rng, rows = np.random.default_rng(0), [row // samples for row in range(len(lengths))]
+    prompts = random_sequences(0, [2 + row % 3 for row in range(len(lengths))])
+    columns = {
+        "row": rows,
+        "prompt_ids": [prompts[row] for row in rows],
+        "completion_ids": random_sequences(1, lengths),
+    }
+    for name, mean in (("logprobs", -3.1), ("ref_logprobs", -3.1), ("values", 0)):
+        columns[name] = [rng.normal(mean, 0.2, length).tolist() for length in lengths]
+    columns |= {"reward": rng.normal(size=len(rows)), "kl": rng.random(len(rows)), "finished": [True] * len(rows)}
+    return Trajectories(pa.table(columns))
+
+
+def as_one_of(spec, rank, size, shards):
+    return replace(spec, team=Team(rank, size, shards)).build(Compute())
+
+
+def parameters_of(learner):
+    models = {"policy": learner.policy, "critic": learner.critic}
+    return {f"{role}.{name}": own for role, model in models.items() if model for name, own in trainable(model).items()}
+
+
+def gradients_and_update(learner, batch):
+    """From a state in which no gradient is zero by construction, as LoRA's and a new value head's would be."""
+    torch.manual_seed(0)
+    parameters = parameters_of(learner)
+    with torch.no_grad():
+        for parameter in parameters.values():
+            parameter.add_(laid_out_like(parameter, 0.02 * torch.randn(parameter.shape)))
+    learner.backward(learner.prepare(batch))
+    gradients = {name: whole(parameter.grad).clone() for name, parameter in parameters.items()}
+    for parameter in parameters.values():
+        parameter.grad = None
+    update = learner.update(1, batch)
+    return gradients, update, {name: whole(parameter).clone() for name, parameter in parameters.items()}
+
+
+def state_bytes(learner, batch):
+    """What this process holds of parameters, gradients and Adam's state, in the middle of a step."""
+    learner.update(1, batch)
+    learner.backward(learner.prepare(batch))
+    parameters = list(parameters_of(learner).values())
+    states = [own for optimizer in learner.networks.optimizers.values() for own in optimizer._adam.state.values()]
+    tensors = [*parameters, *(own.grad for own in parameters), *(value for own in states for value in own.values())]
+    storages = [(tensor.to_local() if hasattr(tensor, "to_local") else tensor).untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
