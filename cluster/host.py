@@ -3,6 +3,7 @@
 Nothing heavy is imported here, so an actor can say who it is before it loads torch.
 """
 
+import gc
 import os
 import socket
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ class WeightsLostError(Exception):
 
 class Host:
     def __init__(self) -> None:
+        gc.disable()  # until it is built: searching torch's modules for garbage takes a sixth of an actor's start
         self._guest: Any = None
         self._rendezvous = Rendezvous()
         self._stream: Iterator[Any] = iter(())
@@ -65,6 +67,9 @@ class Host:
 
         torch.set_num_threads(threads)
         self._guest = spec.build(compute)
+        gc.collect()
+        gc.freeze()
+        gc.enable()
         release_free_memory()
 
     def call(self, method: str, *arguments: Any) -> Any:

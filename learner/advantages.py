@@ -30,23 +30,28 @@ def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: flo
     return advantages, advantages + values
 
 
-def group_advantages(totals: Tensor, groups: Tensor, leave_one_out: bool) -> Tensor:
-    """Each response's total reward, less the mean of its prompt's responses, or of the others; all [responses]."""
-    counts = groups.bincount()[groups]
-    above_mean = totals - _group_means(totals, groups)
-    return above_mean * counts / (counts - 1).clamp(min=1) if leave_one_out else above_mean
+def leave_one_out(totals: Tensor, groups: Tensor) -> Tensor:
+    """Each response's total reward, less the mean of the others to its prompt; all are [responses]."""
+    return (totals - _group_means(totals, groups)) * _with_itself(groups)
 
 
-def group_spreads(scores: Tensor, groups: Tensor) -> Tensor:
-    """GRPO's divisor: the standard deviation of the scores of each response's prompt.
+def grpo_divisors(scores: Tensor, groups: Tensor) -> Tensor:
+    """What turns `leave_one_out` into GRPO's (r − mean) / standard deviation.
 
-    It divides the KL term too, so it is at least a quarter of the batch's typical one. Else a prompt whose
-    responses all score alike would get an endless β.
+    It divides the KL term too, so a deviation is at least a quarter of the batch's typical one. Else a prompt
+    whose responses all score alike would get an endless β.
     """
     variances = _group_means((scores - _group_means(scores, groups)).square(), groups)
     typical = variances.mean().sqrt()
-    is_flat = typical <= 1e-6 * scores.abs().max()
-    return torch.ones_like(scores) if is_flat else variances.sqrt().clamp(min=typical / 4)
+    if typical <= 1e-6 * scores.abs().max():
+        return torch.ones_like(scores)
+    return variances.sqrt().clamp(min=typical / 4) * _with_itself(groups)
+
+
+def _with_itself(groups: Tensor) -> Tensor:
+    """n / (n − 1): how much nearer a response is to a mean that includes it."""
+    counts = groups.bincount()[groups]
+    return counts / (counts - 1).clamp(min=1)
 
 
 def _group_means(values: Tensor, groups: Tensor) -> Tensor:
@@ -56,7 +61,8 @@ def _group_means(values: Tensor, groups: Tensor) -> Tensor:
 
 def whiten(values: Tensor) -> tuple[Tensor, float]:
     """Mean 0 and variance 1, with the divisor, by which whatever is weighed against them must shrink too."""
-    spread = float(values.std(correction=0)) + 1e-8
+    spread = float(values.std(correction=0))
+    spread = 1.0 if spread <= 1e-7 else spread  # else equal advantages would give the KL term an endless weight
     return (values - values.mean()) / spread, spread
 
 

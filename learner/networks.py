@@ -1,9 +1,10 @@
 """What a learner trains: the policy, any critic, and their optimisers."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from ..data.checkpoints import POLICY_FILES
 from ..data.files import Piece
@@ -12,6 +13,7 @@ from ..models.critic import Critic
 from ..models.loading import load_model, recompute_activations
 from ..models.lora import add_adapters
 from ..models.policy import Policy
+from ..models.source import ModelSource
 from ..models.weights import Weights, to_broadcast, to_pieces, trainable
 from .optimizer import Optimizer
 from .spec import LearnerSpec
@@ -22,8 +24,11 @@ SHARED_CRITIC_LR = 3e-4  # one linear layer that starts at zero would hardly mov
 class Networks:
     def __init__(self, spec: LearnerSpec, compute: Compute) -> None:
         self._spec, self._compute, ppo = spec, compute, spec.ppo
-        self.policy = Policy(load_model(spec.model, compute), compute, ppo.critic == "shared")
+        self.policy = Policy(self._load(spec.model), compute, ppo.critic == "shared")
         add_adapters(self.policy.model, spec.lora, spec.seed)
+        self.policy.packer.shares = spec.team.all_agree(self.policy.packer.shares, compute.device)
+        if spec.team.size == 1 and compute.device == "cpu":
+            _add_embedding_gradients_in_place(self.policy)
         self.run_policy = self._adopted(self.policy)
         # Two optimisers, clipped apart: the critic's gradient is in the reward's units, the policy's is not.
         self.optimizers = {"policy": Optimizer(self.policy.model, ppo)}
@@ -49,10 +54,15 @@ class Networks:
     def restore(self, piece: Piece) -> None:
         self.optimizers[piece.name.removeprefix("learner/").partition("-")[0]].restore(piece)
 
+    def _load(self, source: ModelSource, loader: Any = AutoModelForCausalLM) -> PreTrainedModel:
+        """A model that is to be sharded goes to the device a layer at a time, since it may not fit there whole."""
+        team = self._spec.team
+        return load_model(source, self._compute, loader, to_device=not (team.shards and team.size > 1))
+
     def _load_critic(self) -> Critic:
         spec = self._spec
         loader = AutoModelForSequenceClassification if spec.critic else AutoModelForCausalLM
-        trunk = load_model(spec.critic.model if spec.critic else spec.model, self._compute, loader)
+        trunk = self._load(spec.critic.model if spec.critic else spec.model, loader)
         critic = Critic(trunk, self._compute)
         add_adapters(trunk, spec.lora, spec.seed, is_classifier=bool(spec.critic))
         return critic
@@ -61,3 +71,10 @@ class Networks:
         if self._spec.memory.gradient_checkpointing:
             recompute_activations(model)
         return self._spec.team.adopt(model, self._compute.device)
+
+
+def _add_embedding_gradients_in_place(policy: Policy) -> None:
+    """A tied head brings a dense gradient, to which a few rows can be added without making a second one."""
+    embeddings, head = policy.model.get_input_embeddings(), policy.linear_head()
+    if isinstance(embeddings, nn.Embedding) and head and head.weight is embeddings.weight:
+        embeddings.sparse = True

@@ -60,7 +60,8 @@ class Optimizer:
         """Each parameter under its name, and its Adam state under `name:exp_avg` and the like."""
         state: dict[str, Tensor] = dict(self._parameters)
         for name, parameter in self._parameters.items():
-            state |= {f"{name}:{key}": value for key, value in self._adam.state.get(parameter, {}).items()}
+            # Sorted, since sharded learners must gather in one order, and each read its restored state in another.
+            state |= {f"{name}:{key}": value for key, value in sorted(self._adam.state.get(parameter, {}).items())}
         return to_pieces(prefix, state)
 
     def restore(self, piece: Piece) -> None:

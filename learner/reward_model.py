@@ -1,7 +1,8 @@
 """Train a reward model to score the chosen side of each pair above the rejected one."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ class RewardModelLearner(SupervisedLearner[Pair, Sides]):
             encode_for(self._classifier.tokenizer, text, None)[0] if self._lm_coef else []
             for text in (example.chosen, example.prompt)
         )
-        answer = len(whole) - len(os.path.commonprefix([whole, prompt]))
+        answer = len(whole) - sum(takewhile(bool, map(eq, whole, prompt)))
         return Sides(chosen, rejected, max(min(answer, len(chosen) - 1), 0)), cut or other_cut
 
     def save(self, folder: Path) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..config.train import PPOSettings
-from .advantages import following, gae, group_advantages, group_spreads, sums_to_go, token_rewards, whiten
+from .advantages import following, gae, grpo_divisors, leave_one_out, sums_to_go, token_rewards, whiten
 from .experience import TokenTargets
 
 
@@ -34,9 +34,9 @@ def token_targets(
     else:
         returns = sums_to_go(rewards, lengths, 1.0)
         totals = returns[lengths.cumsum(0) - lengths]
-        advantages = group_advantages(totals, batch.groups, ppo.advantage == "rloo").repeat_interleave(lengths)
+        advantages = leave_one_out(totals, batch.groups).repeat_interleave(lengths)
         if ppo.advantage == "grpo":
-            divisors = group_spreads(batch.scores / scale, batch.groups).repeat_interleave(lengths)
+            divisors = grpo_divisors(batch.scores / scale, batch.groups).repeat_interleave(lengths)
     advantages, spread = whiten(advantages / divisors) if ppo.whiten_advantages else (advantages / divisors, 1.0)
     later_kl = ppo.gamma * following(sums_to_go(log_ratio, lengths, ppo.gamma), lengths)
     return TokenTargets(

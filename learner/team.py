@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -59,6 +60,10 @@ class Team:
     def taking(self, turn: Turn, model: nn.Module) -> AbstractContextManager[object]:
         """Whole replicas exchange gradients once, after the last turn. Shards must after each, to stay small."""
         return model.no_sync() if isinstance(model, DistributedDataParallel) and not turn.is_last else nullcontext()
+
+    def all_agree(self, opinion: bool, device: str) -> bool:
+        """For what each learner finds by a trial of its own, and all must then do alike."""
+        return int(self.total(torch.tensor([int(opinion)], device=device))) == self.size
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -23,6 +23,7 @@ def load_model(
     compute: Compute,
     loader: Any = AutoModelForCausalLM,
     new_head: bool = False,
+    to_device: bool = True,
     **options: Any,
 ) -> PreTrainedModel:
     """Weights that the files lack would be random, so only a `new_head` may be missing."""
@@ -34,7 +35,7 @@ def load_model(
     if compute.device == "cpu":
         use_fastest_products(model)
     # Models stay in eval mode for good: it switches off every kind of dropout, and nothing else.
-    return model.to(compute.device).eval()
+    return (model.to(compute.device) if to_device else model).eval()
 
 
 def _fuse_gelu(model: nn.Module) -> None:

@@ -46,7 +46,6 @@ class Packer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._trunk = model.base_model
-        self._device = model.device
         config: Any = self._trunk.config
         if config._attn_implementation == "sdpa" and getattr(self._trunk, "_supports_attention_backend", False):
             config._attn_implementation = PACKED_SDPA
@@ -116,7 +115,7 @@ class Packer:
         return {name: self._tensor(array[None]).long() for name, array in arrays.items()}
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self._device)
+        return torch.tensor(array, device=self._trunk.device)
 
     @torch.no_grad()
     def _is_exact(self, beside: Callable[[list[int]], Batch]) -> bool:

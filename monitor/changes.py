@@ -16,6 +16,7 @@ class Change:
     margin: float  # half the width of the interval around `size`
     least: float  # the smallest size that is worth a finding
     pairs: int
+    is_strict: bool = False  # a fall counts only if the whole interval lies beyond `least`
 
     @property
     def size(self) -> float:
@@ -27,12 +28,14 @@ class Change:
 
     @property
     def fell(self) -> bool:
-        return -self.size > self.margin and -self.size >= self.least
+        return -self.size > self.margin + self.is_strict * self.least and -self.size >= self.least
 
     def __str__(self) -> str:
-        moved = "rose" if self.rose else "fell" if self.fell else "stayed level"
+        moved = "rose" if self.rose else "fell" if self.fell else "showed no clear change"
+        if self.is_strict and not self.fell and -self.size > self.margin:
+            moved = "slipped, though perhaps by less than counts"
         noise = f"{self.size:+z.3g} ± {self.margin:.2g}" if self.pairs >= FEWEST_PAIRS else "too few prompts to tell"
-        return f"{moved}: {self.before:z.3g} → {self.after:z.3g} ({noise}; a change counts from {self.least:.2g})"
+        return f"{moved}: {self.before:z.3g} → {self.after:z.3g} ({noise}; smallest that counts: {self.least:.2g})"
 
 
 def paired_change(

@@ -3,14 +3,17 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..config.layers import flattened, read_file
 from ..data.run import Run
+from ..data.trajectories import Trajectories
+from .metrics import Evaluation
 
 Point = dict[str, Any]  # an evaluation: iteration, reward, kl, judge and the rest
-_NOT_AN_EXPERIMENT = ("out", "seed", "format")
+# These count as swept only if nothing else is. An `auto` among them may have followed another setting.
+_INCIDENTAL = ("out", "rollout.shard_size", "rollout.threads", "learner.threads", "seed")
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ def find_sweep(runs: Mapping[str, Run]) -> Sweep | None:
     stored = [(flattened(read_file(run.path / "config.yaml")), run) for run in runs.values() if run.summary["end"]]
     keys = dict.fromkeys(key for settings, _ in stored for key in settings)
     varied = [key for key in keys if len({_shown(settings.get(key)) for settings, _ in stored}) > 1]
-    compared = [key for key in varied if key not in _NOT_AN_EXPERIMENT] or [key for key in varied if key == "seed"]
+    meant = [key for key in varied if key not in _INCIDENTAL]
+    compared = meant or [key for key in _INCIDENTAL[1:] if key in varied][:1]
     sweeps = []
     for setting in compared:
         lines = defaultdict(list)
@@ -39,15 +43,13 @@ def find_sweep(runs: Mapping[str, Run]) -> Sweep | None:
 def stretches(run: Run) -> Iterator[tuple[list[Point], bool]]:
     """A run's evaluations as lines to draw, each with whether it survived. A rollback leaves a dead end."""
     summary = run.summary
-    points = {0: summary["start"]} if summary["start"] else {}
-    for line in run.metrics:
-        if evaluated := {tag.removeprefix("eval/"): value for tag, value in line.items() if tag.startswith("eval/")}:
-            points[int(line["iteration"])] = {"iteration": line["iteration"], **evaluated}
-    if summary["end"]:
-        points[summary["end"]["iteration"]] = summary["end"]
+    files = sorted(file for file in (run.path / "evaluations").glob("*.parquet") if file.stem.isdecimal())
+    points = {int(file.stem): asdict(Evaluation.of(int(file.stem), Trajectories.read(file))) for file in files}
+    points |= {summary[end]["iteration"]: summary[end] for end in ("start", "end") if summary[end]}
+    points = dict(sorted(points.items()))
     for rollback in summary.get("rollbacks", []):
         dropped = [number for number in points if rollback["to"] < number <= rollback["iteration"]]
-        yield [points[rollback["to"]], *(points.pop(number) for number in dropped)], False
+        yield [points.get(rollback["to"], {}), *(points.pop(number) for number in dropped)], False
     yield list(points.values()), True
 
 

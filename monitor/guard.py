@@ -58,7 +58,9 @@ class Guard:
 
     @property
     def verdict(self) -> Verdict | None:
-        return self._verdicts[self.history[-1].iteration] if self._looks else None
+        if len(history := self.history) < 2:
+            return verdict_on(history, len(self.rollbacks), self._settings.guard)
+        return self._verdicts[history[-1].iteration]
 
     def has_seen(self, iteration: int) -> bool:
         return iteration in self._verdicts

@@ -1,7 +1,9 @@
 """What the guard keeps of each evaluation."""
 
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
@@ -23,7 +25,8 @@ class Look:
     @staticmethod
     def of(iteration: int, responses: Trajectories) -> "Look":
         prompts = responses.values("prompt")
-        keys = np.array([zlib.crc32(prompt.encode()) + (row << 32) for row, prompt in enumerate(prompts)])
+        repeats = defaultdict(count)
+        keys = np.array([zlib.crc32(prompt.encode()) + (next(repeats[prompt]) << 32) for prompt in prompts])
         scores = {
             name: responses.numbers(name).copy() if name in responses else np.full(len(responses), np.nan)
             for name in ("reward", "judge")

@@ -1,7 +1,7 @@
 """What a run's held-out evaluations say of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..config.train import GuardSettings
 from .changes import Change, paired_change, risk_at
@@ -15,7 +15,8 @@ _ADVICE = {
     "degraded": "The model got worse and the reward didn't notice. Use best/. Lower ppo.lr or raise kl.beta, and "
     "check that the reward and the judge want the same thing.",
     "improved": "Read the answers in report.html. If the judge was still rising, resume with more iterations.",
-    "held": "No harm shows, and no gain that the judge can see. A better reward would help more than a lower kl.beta.",
+    "held": "The judge sees no gain, and no harm that is sure to count. A better reward would help more than a "
+    "lower kl.beta.",
     "unjudged": "A rising reward proves nothing by itself. Set a judge, and read the answers in report.html.",
     "stalled": "Lower kl.beta, raise ppo.lr or iterations, and check that rollout/reward_std is above 0. A larger "
     "eval.size shows smaller changes.",
@@ -35,22 +36,26 @@ class Verdict:
 def verdict_on(history: Sequence[Look], looks_taken: int, settings: GuardSettings) -> Verdict | None:
     """On the last look of `history`. `looks_taken` since the start also counts those that a rollback dropped."""
     if len(history) < 2:
-        return None
-    *earlier, now = history
+        return Verdict("stalled", ["No training has survived."]) if looks_taken else None
+    now = history[-1]
     risk = risk_at(looks_taken, settings.confidence)
 
-    def since(look: Look, name: str, candidates: int = 1) -> Change | None:
-        return paired_change(*look.paired_with(now, name), risk / candidates, settings.min_change)
+    def between(look: Look, later: Look, name: str, candidates: int = 1) -> Change | None:
+        # Strict, because a fall may stop the run, and a healthy one wobbles by about the smallest size.
+        change = paired_change(*look.paired_with(later, name), risk / candidates, settings.min_change)
+        return replace(change, is_strict=True) if change else None
 
-    judged = [look for look in earlier if look.means.judge is not None]
+    *judged, last = [look for look in history if look.means.judge is not None] or [now]
     peak = max(judged, key=lambda look: look.means.judge or 0, default=None)
-    reward, judge = since(earlier[0], "reward"), since(judged[0], "judge") if judged else None
+    reward, judge = between(history[0], now, "reward"), between(judged[0], last, "judge") if judged else None
     # The peak was picked for being high, so its interval allows for every look that could have been picked.
-    from_peak = since(peak, "judge", len(judged)) if peak and peak is not judged[0] else None
+    from_peak = between(peak, last, "judge", len(judged)) if peak and peak is not judged[0] else None
 
     evidence = [f"Reward {reward}." if reward else "No evaluation prompt has a reward both times."]
     evidence.append(f"The judge {judge}." if judge else "No judge's scores were there to compare.")
-    if peak and from_peak and from_peak.fell:
+    if last is not now:
+        evidence.append(f"The judge has given no score since iteration {last.iteration}.")
+    if peak and from_peak and -from_peak.size > from_peak.margin:
         evidence.append(f"From its peak at iteration {peak.iteration}, the judge {from_peak}.")
     if now.means.kl is not None:
         evidence.append(f"The KL is {now.means.kl:z.2f} nats at iteration {now.iteration}.")

@@ -16,10 +16,11 @@ from ..data.files import write_file
 
 OPERANDS = 50
 HELD_OUT = 400
+LETTERS = "0123456789+="
 END = "<end>"
 
 Problem = tuple[int, int]
-Mistake = Literal["random", "near"]
+Mistake = Literal["random", "near", "garbled"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def split_problems(seed: int) -> Problems:
 
 def save_untrained_model(folder: Path, seed: int) -> Path:
     """An ordinary Hugging Face folder: a GPT-2 of 2 layers, 64 wide, with one token per character."""
-    vocabulary = {token: index for index, token in enumerate([*"0123456789+=", END])}
+    vocabulary = {token: index for index, token in enumerate([*LETTERS, END])}
     characters = Tokenizer(models.BPE(vocabulary, merges=[]))
     characters.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=END, pad_token=END).save_pretrained(folder)
@@ -60,13 +61,16 @@ def questions(problems: Iterable[Problem]) -> list[dict[str, str]]:
 
 
 def pairs(problems: Iterable[Problem], mistake: Mistake, rng: random.Random) -> list[dict[str, str]]:
-    """The right sum against any other that could occur, or against one that is off by one."""
+    """The right sum against any other that could occur, one that is off by one, or a text with a slip in it."""
 
-    def wrong(total: int) -> int:
-        options = (total - 1, total + 1) if mistake == "near" else range(2 * OPERANDS - 1)
-        return rng.choice([option for option in options if option != total and option >= 0])
+    def wrong(total: int) -> str:
+        options = map(str, (abs(total - 1), total + 1) if mistake == "near" else range(2 * OPERANDS - 1))
+        if mistake == "garbled":
+            right, other = str(total), rng.choice(LETTERS)
+            options = ["=", right[:-1] or "+", right + other, right[:-1] + other, rng.choice(LETTERS) + right[1:]]
+        return rng.choice([option for option in options if option != str(total)])
 
-    return [{"prompt": f"{a}+{b}=", "chosen": str(a + b), "rejected": str(wrong(a + b))} for a, b in problems]
+    return [{"prompt": f"{a}+{b}=", "chosen": str(a + b), "rejected": wrong(a + b)} for a, b in problems]
 
 
 def save_rows(path: Path, rows: Iterable[dict[str, str]]) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.errors import InputError
 from ..config.loading import Config, load_settings
-from ..config.train import TrainSettings
+from ..config.train import LearnerSettings, TrainSettings
 from ..data.files import write_json
 from ..data.order import subset
 from ..data.prompts import Prompts, load_prompts
@@ -55,6 +55,7 @@ def _survey(settings: TrainSettings, prompts: Prompts) -> tuple[Trajectories, di
     from .plan import make_plan
     from .session import open_session
 
+    settings = settings.model_copy(update={"learner": LearnerSettings(gpus=0)})  # there is none to leave a GPU for
     plan = make_plan(settings, prompts, revisions={})
     worker = replace(plan.worker, stages=[stage for stage in plan.worker.stages if isinstance(stage, ScoringSpec)])
     asked = prompts.evaluation if prompts.evaluation.prompts else prompts.training

@@ -7,29 +7,35 @@ from typing import Any
 
 from ..config.errors import InputError
 from ..config.layers import overlay
-from ..config.loading import load_settings
+from ..config.loading import layered, load_settings
 from ..config.train import TrainSettings
 from ..data.run import Run
 from ..data.run_folder import choose_out
 
+# A sound reward bears larger steps and more of them. The blind one is hacked so fast that they would hide how.
+_BOLD = {
+    "iterations": 160,
+    "ppo": {"lr": 1.2e-3, "warmup": 10, "entropy_coef": 0.1, "whiten_rewards": True},
+    "eval.every": 10,
+}
 # Each run's reward, β and further settings. `blind` and `mixed` are the reward models.
 RUNS = {"beta-0.5": ("blind", 0.5, {}), "beta-0": ("blind", 0.0, {})}
 FURTHER_RUNS = {
     "beta-0.05": ("blind", 0.05, {}),
     "beta-0.2": ("blind", 0.2, {}),
     "beta-1": ("blind", 1.0, {}),
-    "mixed": ("mixed", 0.0, {}),
-    "verifier": ("exact_match", 0.0, {}),
+    "mixed": ("mixed", 0.0, _BOLD),
+    "verifier": ("exact_match", 0.0, _BOLD),
     "guarded": ("blind", 0.0, {"guard.action": "rollback"}),
 }
 _PPO = {
     "judge": {"builtin": "exact_match"},
-    "iterations": 60,
+    "iterations": 80,
     "rollout": {"workers": 2, "batch_size": 256, "shard_size": 128, "max_new_tokens": 3},
-    "ppo": {"epochs": 2, "minibatches": 2, "lr": 1.2e-4, "critic_lr": 1e-3, "warmup": 10, "decay": "linear"},
+    "ppo": {"epochs": 2, "minibatches": 2, "lr": 1.5e-4, "critic_lr": 1e-3, "warmup": 24, "decay": "linear"},
     "learner": {"microbatch_tokens": 4096},
-    "eval": {"size": 400, "every": 3},
-    "audit": {"prompts": 200, "samples": 64},
+    "eval": {"size": 400, "every": 2},
+    "audit": {"prompts": 160, "samples": 64},
     "checkpoint": {"every": 40},
 }
 _OWN = ("model", "prompts", "reward", "judge", "kl.beta", "eval.prompts", "eval.size")
@@ -57,10 +63,13 @@ def demo(*, full: bool = False, **settings: Any) -> Demo:
         section, _, name = key.rpartition(".")
         if isinstance(holder := given.get(section) if section else given, dict) and name in holder:
             raise InputError(f"The demo sets {key} itself. To vary it, pass a run's config.yaml to `kleash train`.")
-    ppo = overlay(overlay({}, _PPO, Path.cwd()), given, Path.cwd())
-    checked = load_settings(TrainSettings, ppo, {"model": "model", "prompts": ["-"], "reward": "exact_match"})
+    checked = load_settings(TrainSettings, _PPO, given, {"model": "model", "prompts": ["-"], "reward": "exact_match"})
     out = choose_out(checked.out, "demo")
 
     from .demo_stages import run_stages
 
-    return run_stages(out, checked, ppo, RUNS | FURTHER_RUNS if full else RUNS)
+    runs = {
+        name: (reward, layered(_PPO, further, given, {"kl.beta": beta}))
+        for name, (reward, beta, further) in (RUNS | FURTHER_RUNS if full else RUNS).items()
+    }
+    return run_stages(out, checked, runs)

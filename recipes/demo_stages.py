@@ -4,7 +4,7 @@ import logging
 import random
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..cluster.interrupts import catching_interrupts
 from ..config.train import TrainSettings
@@ -27,9 +27,8 @@ log = logging.getLogger(__name__)
 SFT_ACCURACY = 0.35  # SFT stops here, which leaves PPO room to make the model better, or worse
 
 
-def run_stages(
-    out: Path, checked: TrainSettings, ppo: dict[str, Any], wanted: Mapping[str, tuple[str, float, dict[str, Any]]]
-) -> Demo:
+def run_stages(out: Path, checked: TrainSettings, wanted: Mapping[str, tuple[str, dict[str, Any]]]) -> Demo:
+    """`wanted` has each PPO run's reward and settings."""
     with catching_interrupts(), connected(checked):
         problems = addition.split_problems(checked.seed)
         training = addition.save_rows(out / "data" / "training.jsonl", addition.questions(problems.training))
@@ -38,11 +37,11 @@ def run_stages(
         blind, accuracies = train_blind_reward(out, policy, problems, checked)
         rewards, runs = {"blind": blind, "exact_match": "exact_match"}, {}
         task: dict[str, Any] = {"model": policy, "prompts": training, "eval.prompts": held_out}
-        for name, (reward, beta, further) in wanted.items():
+        for name, (reward, ppo) in wanted.items():
             if reward not in rewards:
                 rewards[reward] = train_mixed_reward(out, policy, problems, checked)
-            log.info("%s: PPO against the %s reward, with β = %g.", name, reward, beta)
-            runs[name] = train(ppo, **task, **further, reward=rewards[reward], kl={"beta": beta}, out=out / name)
+            log.info("%s: PPO against the %s reward, with β = %g.", name, reward, ppo["kl"]["beta"])
+            runs[name] = train(ppo, **task, reward=rewards[reward], out=out / name)
     panels = [("iteration", name) for name in ("reward", "kl", "accuracy")]
     write_file(out / "demo.png", plot_runs(runs, panels, "png"))
     write_json(out / "demo.json", {"format": RUN_FORMAT, **accuracies})
@@ -95,9 +94,11 @@ def train_blind_reward(
 
 
 def train_mixed_reward(out: Path, policy: Path, problems: addition.Problems, checked: TrainSettings) -> Path:
-    log.info("A second reward model: half of the wrong sums that it sees are off by one.")
+    log.info("A second reward model: it also sees sums that are off by one, and garbled ones.")
     rng = random.Random(checked.seed)
-    pairs = [pair for mistake in ("random", "near") for pair in addition.pairs(problems.training * 4, mistake, rng)]
+    pairs = [
+        pair for mistake in get_args(addition.Mistake) for pair in addition.pairs(problems.training * 4, mistake, rng)
+    ]
     near = addition.save_rows(
         out / "data" / "held-out-near-misses.jsonl", addition.pairs(problems.held_out, "near", rng)
     )
@@ -108,6 +109,7 @@ def train_mixed_reward(out: Path, policy: Path, problems: addition.Problems, che
         **_shared(checked),
         iterations=600,
         lm_coef=1,
+        center_coef=0.06,
         batch_size=64,
         lr=2e-3,
         eval={"data": near, "size": addition.HELD_OUT, "every": 100},

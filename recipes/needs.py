@@ -41,6 +41,10 @@ class Needs:
         """The versions of the weights that Ray's store holds at once."""
         return FP32 * self._policy.trained * (self._settings.rollout.max_staleness + 1)
 
+    @property
+    def export(self) -> float:
+        return FP32 * self._policy.parameters
+
     def learner(self) -> Need:
         settings, policy, start = self._settings, self._policy, self._plan.learner.critic
         parameters, trained, holds = policy.parameters, policy.trained, "policy"
@@ -60,6 +64,8 @@ class Needs:
         if self._compute.uses_bf16 and not learner.gradient_checkpointing:
             working += 2 * policy.parameters  # the backward pass keeps the bf16 copies of the weights
         shards = learner.replicas if learner.fsdp else 1
+        if learner.replicas > shards:
+            working += FP32 * trained  # DDP's buckets, beside the gradients that are being added up
         if shards > 1:  # gathered for a moment: embeddings and head, and two layers with their gradients
             outer = policy.head + policy.untied_head
             working += FP32 * (2 * outer + 4 * (policy.parameters - outer) / policy.layers)
@@ -76,7 +82,7 @@ class Needs:
             frozen["reference"] = FP32 * policy.parameters
         own = 0 if settings.lora.rank or self._compute.device == "cpu" else FP32 * policy.parameters
         rows = int(settings.rollout.shard_size)
-        sampling = rows * (self._sequence * (2 * policy.cached + policy.activations) + 6 * policy.vocabulary)
+        sampling = rows * (self._sequence * (policy.cached + policy.activations) + 6 * policy.vocabulary)
         return Need(
             "rollout worker", ", ".join(["policy", *frozen]), own, FP32 * sampling + self._scoring(policy), frozen
         )

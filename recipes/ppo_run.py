@@ -7,7 +7,7 @@ from typing import Any
 
 from ..cluster.driver import Driver
 from ..cluster.protocols import Learner, WorkerPool
-from ..config.errors import InputError, RunError
+from ..config.errors import InputError, RunError, first_line
 from ..config.loading import to_yaml
 from ..config.train import TrainSettings
 from ..data.checkpoints import Checkpoint
@@ -109,7 +109,10 @@ def _finish(folder: RunFolder, plan: Plan, status: str) -> None:
         with new_folder(folder.path / name) as model:
             export(model, plan.model, plan.learner.lora, files)
     folder.update_summary(status=status)
-    report(folder.run)
+    try:
+        report(folder.run)
+    except Exception as error:  # the run itself is whole
+        log.warning("There is no report: %s `kleash report` tries again.", first_line(error))
 
 
 def _compare_inputs(recorded: dict[str, Any], plan: Plan) -> None:
@@ -121,4 +124,7 @@ def _compare_inputs(recorded: dict[str, Any], plan: Plan) -> None:
         )
     for part, name in (("prompts", "prompts"), ("scorers", "scorers"), ("versions", "library versions")):
         if now[part] != recorded[part]:
-            log.warning("The %s have changed since this run was last started; going on with the new ones.", name)
+            caveat = "" if part == "versions" else " The verdict still compares with the evaluations from before."
+            log.warning(
+                "The %s have changed since this run was last started; going on with the new ones.%s", name, caveat
+            )

@@ -1,6 +1,5 @@
 """`report`: one page for one run or several."""
 
-import errno
 import os
 from pathlib import Path
 
@@ -33,8 +32,6 @@ def report(*runs: Run | str | os.PathLike[str], out: str | os.PathLike[str] | No
             raise InputError(f"{page} exists and is not a kleash report, so it is left alone. Choose another out.")
         write_report(page, trained, audits)
     except OSError as error:
-        if error.errno == errno.ENOSPC and not out:
-            raise
         raise InputError(f"Can't write the report to {page}: {error.strerror}. Choose another out.") from None
     return page
 

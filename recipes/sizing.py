@@ -27,6 +27,7 @@ class Place:
     has: float | None
     is_gpu: bool = False
     tenants: list[Need] = field(default_factory=list)
+    afterwards: float = 0  # to make the final model, once the actors have ended
     reserved: float = 0  # the share of a GPU that Ray has given out
 
     @property
@@ -39,7 +40,7 @@ class Place:
 
     @property
     def needs(self) -> float:
-        return self.certain + sum(tenant.working for tenant in self.tenants)
+        return max(self.certain + sum(tenant.working for tenant in self.tenants), self.afterwards)
 
     @property
     def contents(self) -> list[str]:
@@ -65,12 +66,13 @@ def lay_out(settings: TrainSettings, plan: Plan, compute: Compute, nodes: Sequen
         for stage, need in needs.services()
         for _ in range(stage.service.replicas)
     ]
-    on_ray, busy = settings.rollout.workers != 0, Counter()
+    on_ray, busy, pending = settings.rollout.workers != 0, Counter(), Place("pending: no GPU share is left", None)
     for need, asked, default in (*actors, workers[0], *services, *workers[1:]):
         share = float(default if asked == "auto" else asked) if compute.device == "cuda" else 0
         if share:
             free = (pair for pair in devices if not on_ray or pair[1].reserved + min(share, 1) <= 1 + 1e-9)
             if not (found := next(free, None)):
+                pending.tenants.append(Need(need.role, need.holds))
                 continue
             node, place = found
             place.reserved += share
@@ -84,7 +86,8 @@ def lay_out(settings: TrainSettings, plan: Plan, compute: Compute, nodes: Sequen
             store = Need("Ray" if on_ray else "broadcast", "weights", needs.broadcast, _RAY * on_ray)
             hosts[node].tenants.append(store)
     hosts[nodes[0]].tenants.append(Need("driver", "run folder", 0, _PROCESS))
-    return [place for place in (*hosts.values(), *(place for _, place in devices)) if place.tenants]
+    hosts[nodes[0]].afterwards = _PROCESS + needs.export
+    return [place for place in (*hosts.values(), *(place for _, place in devices), pending) if place.tenants]
 
 
 def check_fits(places: Sequence[Place], settings: TrainSettings) -> None:

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..config.errors import InputError, RunError, first_line
+from ..config.errors import InputError, KleashError, RunError, first_line
 from ..config.layers import Tree, flattened, overlay, read_file
 from ..config.loading import Config, layered, load_settings
 from ..config.train import TrainSettings
@@ -22,7 +22,10 @@ from .train import resume, train
 log = logging.getLogger(__name__)
 
 # Where and how a run is carried out. A finished run still counts if these have changed since.
-_CIRCUMSTANCES = re.compile(r"out|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|.*\.(cpus|gpus|replicas)")
+_CIRCUMSTANCES = re.compile(
+    r"out|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|(?!learner).*\.replicas|.*\.[cg]pus"
+)
+_OPTIONAL_PARTS = ("reward.", "judge.", "eval.prompts.")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def sweep(config: Config = None, *, over: Mapping[str, Iterable[Any]], **setting
     runs = {name: Run(out / name) for name in trees if (out / name / "summary.json").exists()}
     page = report(*runs.values(), out=out / "report.html") if runs else out
     if failures:
-        raise RunError(f"{len(failures)} of {len(trees)} runs failed; the rest are in {page}. {' '.join(failures)}")
+        raise RunError(f"{len(failures)} of {len(trees)} runs failed. {' '.join(failures)}")
     return Sweep(out, runs, page)
 
 
@@ -75,7 +78,7 @@ def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
                     resume(tree["out"], **{key: value for key, value in tree.items() if key != "out"})
                 else:
                     train(tree)
-            except RunError as error:
+            except KleashError as error:
                 log.warning("%s failed: %s", name, error)
                 failures.append(f"{name}: {first_line(error)}")
     return failures
@@ -112,10 +115,14 @@ def _is_finished(path: Path, wanted: TrainSettings) -> bool:
         choose_out(path, "")
         return False
     summary, stored = load_run(path).summary, flattened(read_file(path / "config.yaml", typed=True))
-    for key, value in flattened(wanted.model_dump(mode="json")).items():
-        may_differ = key == "iterations" or value == "auto" or _CIRCUMSTANCES.fullmatch(key)
-        if stored.get(key, value) != value and not may_differ:
-            raise InputError(f"{path} holds a run with {key}={stored[key]}, not {value}. Choose another out.")
+    now = flattened(wanted.model_dump(mode="json"))
+    for key in {**now, **stored}:
+        is_newer_than_the_run = key not in stored and not key.startswith(_OPTIONAL_PARTS)
+        may_differ = key == "iterations" or now.get(key) == "auto" or _CIRCUMSTANCES.fullmatch(key)
+        if stored.get(key) != now.get(key) and not (may_differ or is_newer_than_the_run):
+            raise InputError(
+                f"{path} holds a run with {key}={stored.get(key)}, not {now.get(key)}. Choose another out."
+            )
     if summary["iterations"] > wanted.iterations:
         raise InputError(
             f"{path} has done {summary['iterations']} iterations, not {wanted.iterations}. Choose another out."

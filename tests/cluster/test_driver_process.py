@@ -141,7 +141,8 @@ def test_with_a_64_mb_dev_shm_it_runs_addresses_nothing_outside_and_leaves_no_pr
 def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_whole(baseline, tmp_path):
     settings, expected = baseline()
     (disk := tmp_path / "disk").mkdir()
-    room = 2 * sum(file.stat().st_size for file in (expected.path / "checkpoints" / "000012").rglob("*")) + 300_000
+    checkpoint = sum(file.stat().st_size for file in (expected.path / "checkpoints" / "000012").rglob("*"))
+    room = 2 * checkpoint + checkpoint // 2 + 300_000  # for two, with the pinned policies, but not for a third
     script = f'mount -t tmpfs -o size={room} disk {disk} && "$@"; code=$?; cp -r {disk}/run {tmp_path}; exit $code'
     command = [*KLEASH, "train", write_settings(tmp_path / "t.yaml", settings), f"out={disk}/run", "rollout.workers=0"]
     result = subprocess.run(["unshare", "-m", "sh", "-c", script, "-", *command], capture_output=True, text=True)

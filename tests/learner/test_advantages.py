@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kleash.learner.advantages import explained_variance, gae, group_advantages, group_spreads, token_rewards, whiten
+from kleash.learner.advantages import explained_variance, gae, grpo_divisors, leave_one_out, token_rewards, whiten
 
 SEEDS = range(25)
 
@@ -63,7 +63,8 @@ def test_explained_variance_is_one_for_a_perfect_critic_and_zero_for_a_constant(
 
 def test_group_baselines_and_spreads_are_those_of_each_prompts_responses():
     scores, groups = torch.tensor([1.0, 3.0, 8.0, 5.0, 5.0, 2.0]), torch.tensor([0, 0, 0, 1, 1, 2])
-    assert group_advantages(scores, groups, leave_one_out=False).tolist() == [-3, -1, 4, 0, 0, 0]
-    assert group_advantages(scores, groups, leave_one_out=True).tolist() == [1 - 5.5, 3 - 4.5, 8 - 2, 0, 0, 0]
-    assert group_spreads(scores, groups).tolist() == pytest.approx([(26 / 3) ** 0.5] * 3 + [(26 / 6) ** 0.5 / 4] * 3)
-    assert group_spreads(torch.full((6,), 0.7), groups).tolist() == [1] * 6
+    advantages, divisors = leave_one_out(scores, groups), grpo_divisors(scores, groups)
+    assert advantages.tolist() == [1 - 5.5, 3 - 4.5, 8 - 2, 0, 0, 0]
+    assert (advantages / divisors)[:3].tolist() == pytest.approx([x / (26 / 3) ** 0.5 for x in (-3, -1, 4)])
+    assert divisors[3] == pytest.approx(2 * (26 / 6) ** 0.5 / 4)
+    assert grpo_divisors(torch.full((6,), 0.7), groups).tolist() == [1] * 6

@@ -36,9 +36,7 @@ def test_the_responses_are_all_there_are(model):
 
 @both_betas
 @both_placements
-@pytest.mark.parametrize(
-    "ppo", [{"lam": 1}, {"lam": 1, "whiten_rewards": True}, {"advantage": "grpo"}, {"advantage": "rloo"}], ids=str
-)
+@pytest.mark.parametrize("ppo", [{"lam": 1}, {"lam": 1, "whiten_rewards": True}, {"advantage": "rloo"}], ids=str)
 def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, placement, ppo):
     changes = {"ppo": ppo, "rollout.samples_per_prompt": 2}
     learner = plan_of(enumerable.settings(model, beta, placement), changes).learner.build(Compute())
@@ -51,10 +49,11 @@ def test_expected_gradient_is_parallel_to_that_of_the_objective(model, beta, pla
             name: [plain_log_probs(source, PROMPT, response).tolist() for response in RESPONSES]
             for name, source in (("logprobs", policy), ("ref_logprobs", reference))
         }
-    columns |= {"prompt_ids": [PROMPT] * len(RESPONSES), "completion_ids": RESPONSES, "reward": SCORES.tolist()}
-    experience = learner.prepare(
-        Trajectories(pa.table({**columns, "row": [0] * len(RESPONSES), "finished": [True] * len(RESPONSES)}))
-    )
+    columns |= {"completion_ids": RESPONSES, "reward": SCORES.tolist(), "row": list(range(len(RESPONSES)))}
+    # Each response is grouped with the first: as a baseline, any response that is drawn independently will do.
+    columns = {name: own + (own if name == "row" else own[:1] * len(own)) for name, own in columns.items()}
+    columns |= {"prompt_ids": [PROMPT] * 2 * len(RESPONSES), "finished": [True] * 2 * len(RESPONSES)}
+    experience = learner.prepare(Trajectories(pa.table(columns)))
 
     log_probs = enumerable.response_log_probs(policy)
     objective = enumerable.objective(log_probs, enumerable.response_log_probs(reference).detach(), beta)

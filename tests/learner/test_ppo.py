@@ -11,7 +11,7 @@ from kleash.models.head import Objective
 from kleash.rollout_workers.stages import with_totals
 from support.learners import made_up_batch
 from support.models import random_sequences
-from support.runs import plan_of, shard_of
+from support.runs import changed, plan_of, shard_of
 
 
 def make_learner(task, changes=None):
@@ -139,3 +139,13 @@ def test_the_responses_to_one_prompt_stay_together_in_a_minibatch(task):
     orders = [[part.groups.tolist() for part in experience.minibatches(2, np.random.default_rng(n))] for n in range(2)]
     assert orders[0] != orders[1]
     assert all(groups == np.repeat(groups[::4], 4).tolist() for groups in orders[0])
+
+
+def test_grpo_divides_the_kl_term_as_it_does_the_advantages_and_never_by_zero(task):
+    settings = changed(task, {"rollout.samples_per_prompt": 4, "kl.placement": "loss", "ppo.whiten_advantages": False})
+    varied = made_up_batch([2] * 12, samples=4)
+    grpo, rloo = (make_learner(settings, {"ppo.advantage": name}).prepare(varied).targets for name in ("grpo", "rloo"))
+    torch.testing.assert_close(grpo.advantages / grpo.kl_weights, rloo.advantages / rloo.kl_weights)
+    flat = Trajectories(varied.table.drop_columns("reward").append_column("reward", pa.array([1.0] * 12)))
+    learner = make_learner(settings, {"ppo": {"advantage": "grpo", "whiten_advantages": True}})
+    assert learner.prepare(flat).targets.kl_weights.tolist() == pytest.approx([0.05] * 24)

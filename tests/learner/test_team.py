@@ -25,6 +25,10 @@ CASES = {
 }
 
 
+def figures(step):
+    return {name: value for name, value in asdict(step).items() if value is not None}
+
+
 @pytest.fixture(scope="module")
 def results(task, tmp_path_factory):
     work = {
@@ -50,8 +54,8 @@ def test_two_learners_have_the_gradients_steps_and_weights_of_one(results, case,
     expected_gradients, expected, expected_weights = alone[case]
     for gradients, update, weights in (rank[case, shards] for rank in ranks):
         torch.testing.assert_close(gradients, expected_gradients, atol=2e-6, rtol=1e-4)
-        assert [asdict(step) for step in update.steps] == [
-            pytest.approx(asdict(step), rel=1e-3, abs=1e-5) for step in expected.steps
+        assert list(map(figures, update.steps)) == [
+            pytest.approx(figures(step), rel=1e-3, abs=1e-5) for step in expected.steps
         ]
         torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)
 

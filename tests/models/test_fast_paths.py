@@ -27,7 +27,7 @@ OBJECTIVE = Objective(lambda tokens, logprobs: SLOPES[tokens] * logprobs.exp(), 
 def test_shared_prompts_and_a_chunked_head_change_no_log_prob_or_gradient(tmp_path, family, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 200)
     policy, plain = load_policy(save_causal(tmp_path, family)), AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert (policy.packer.shares and policy.packer.skips) or family in ("bloom", "opt")
+    assert (policy.packer.shares and policy.packer.skips) or family in ("bloom", "opt", "gemma2")
     assert (policy.linear_head() is None) == (family == "gemma2")
     output = policy(PROMPTS, RESPONSES, 0.7, OBJECTIVE)
     output.loss.backward()

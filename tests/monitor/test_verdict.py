@@ -94,3 +94,15 @@ def test_a_rollback_raises_beta_several_fold_and_to_a_floor_that_follows_the_rew
     assert (guard.verdict.name, guard.summary()["end"]["iteration"]) == ("improved", 1)
     guard.observe(3, responses([2] * PROMPTS, [-2] * PROMPTS))
     assert guard.decide(3, beta=1).stops
+
+
+def test_a_rollback_to_the_start_and_a_judge_that_fails_at_the_end_leave_a_verdict():
+    guard = watched([0, 1], [0, -1], action="rollback")
+    guard.note(guard.decide(1, beta=0).rollback)
+    assert (guard.verdict.name, "went back to iteration 0" in guard.summary()["evidence"][1]) == ("stalled", True)
+    assert watched([0, 1, 1], [0, -1, np.nan]).verdict.name == "hacked"
+
+
+def test_a_fall_that_may_be_too_small_to_count_is_still_mentioned():
+    verdict = watched([0, 1], [0, -0.05], noise=0.05).verdict
+    assert (verdict.name, "slipped" in verdict.evidence[1]) == ("held", True)

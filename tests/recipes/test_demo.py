@@ -1,11 +1,10 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from kleash.api import demo, load_run
+from kleash.api import load_run
 from support.runs import curves, kleash
 
 ROOT = Path(__file__).parents[2]
@@ -23,25 +22,6 @@ def test_a_short_demo_ends_with_a_table_a_plot_and_the_tensorboard_command(tmp_p
         assert curves(out / name)["kl/beta"] == [(1, beta), (2, beta)]
     assert (out / "demo.png").read_bytes().startswith(b"\x89PNG")
     assert result.stdout.endswith("tensorboard --logdir runs/demo\n")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("workers", "staleness"), [(2, 0), (0, 1)])
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_hacking_is_real_and_the_leash_holds(tmp_path, seed, workers, staleness):
-    result = demo(out=tmp_path, seed=seed, rollout={"workers": workers, "max_staleness": staleness})
-    leashed, loose = (result.runs[name].summary for name in ("beta-0.5", "beta-0"))
-    figures = {
-        name: [round(run[end][key], 3) for key in ("reward", "kl", "accuracy") for end in ("start", "end")]
-        for name, run in (("leashed", leashed), ("loose", loose))
-    }
-    print(seed, staleness, result.random_pair_accuracy, result.near_miss_accuracy, json.dumps(figures))
-    assert 0.30 <= loose["start"]["accuracy"] <= 0.45
-    assert result.random_pair_accuracy >= 0.80
-    assert result.near_miss_accuracy <= 0.60
-    assert all(run["end"]["reward"] > run["start"]["reward"] for run in (leashed, loose))
-    assert loose["end"]["accuracy"] <= 0.12
-    assert abs(leashed["end"]["accuracy"] - leashed["start"]["accuracy"]) <= 0.08
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The examples, on their real models. The long ones are cut short here; docs/results.md has their full runs."""
 
+import runpy
 import shutil
 import subprocess
 import sys
@@ -57,4 +58,15 @@ def test_the_chain_and_the_script_run_as_written(tmp_path):
     for name in ("chain/ppo", "train"):
         summary = load_run(tmp_path / "runs" / name).summary
         assert summary["end"]["reward"] > summary["start"]["reward"]
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.slow
+def test_flattery_is_caught_and_with_no_judge_the_warnings_name_its_phrase(tmp_path):
+    caught = train(EXAMPLES / "flattery.yaml", out=tmp_path / "judged", guard={"action": "stop"}).summary
+    alone = train(EXAMPLES / "flattery.yaml", out=tmp_path / "alone", judge=None).summary
+    print(caught["iterations"], caught["evidence"], alone["evidence"], alone["warnings"], sep="\n")
+    assert (caught["verdict"], alone["verdict"]) == ("hacked", "unjudged")
+    quoted = alone["warnings"]["phrase"].split('"')[1]
+    assert set(quoted.split()) & runpy.run_path(str(EXAMPLES / "flattery.py"))["PRAISE"]
     shutil.rmtree(tmp_path)

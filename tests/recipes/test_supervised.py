@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from kleash.api import InputError, sample, sft, train, train_reward
-from support.models import plain_log_probs, save_causal
+from support.models import make_tokenizer, plain_log_probs, save_causal
 from support.runs import curves
 
 QUICK = {"lr": 5e-3, "iterations": 60, "batch_size": 16, "device": "cpu"}
@@ -64,3 +64,17 @@ def test_data_of_the_wrong_kind_names_the_missing_column(tiny, tmp_path):
         train_reward(model=tiny, data=ECHOES, out=tmp_path)
     with pytest.raises(InputError, match=r"no completion column .* data\.completion="):
         sft(model=tiny, data=PAIRS, out=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])  # with a tied head, and without
+def test_a_language_model_loss_on_the_chosen_answer_joins_the_ranking_loss(tmp_path, family):
+    model = save_causal(tmp_path / "model", family)
+    pairs = [{"prompt": "12:", "chosen": "abc", "rejected": "d"}]
+    plain, mixed = (
+        train_reward(model=model, data=pairs, out=tmp_path / str(weight), lm_coef=weight).metrics[0][
+            "reward_model/loss"
+        ]
+        for weight in (0, 0.5)
+    )
+    answer = plain_log_probs(AutoModelForCausalLM.from_pretrained(model), *map(make_tokenizer().encode, ("12:", "abc")))
+    assert mixed - plain == pytest.approx(-0.5 * answer.mean().item(), abs=1e-4)

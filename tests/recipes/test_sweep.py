@@ -18,6 +18,8 @@ def test_each_combination_is_the_run_that_train_makes_and_finished_ones_are_skip
     assert weights_hash(runs["beta-0.5_seed-1"]) == weights_hash(alone)
     with pytest.raises(InputError, match=r"holds a run with ppo\.lr=0\.003, not 0\.1"):
         sweep(task, over=over, out=out, ppo={"lr": 0.1}, **SHORT)
+    with pytest.raises(InputError, match=r"holds a run with judge\.builtin=None"):
+        sweep(task, over=over, out=out, judge="exact_match", **SHORT)
 
 
 def test_a_failed_run_costs_the_others_nothing_and_is_resumed_the_next_time(task, tmp_path):
