@@ -86,6 +86,8 @@ class Host:
     def next_item(self, method: str, is_first: bool, is_wanted: bool) -> tuple[bool, Any]:
         """Whether the guest's `method` yields another item, and that item. Only one is in memory at a time."""
         if is_first:
+            if method == "checkpoint":  # so that its copies come instead of the update's memory, not on top
+                release_free_memory()
             self._stream = getattr(self._guest, method)()
         item = next(self._stream, None)
         return item is not None, item if is_wanted else None

@@ -50,7 +50,7 @@ class LocalLearner:
             return self._learner.update(iteration, trajectories)
 
     def publish(self) -> list[Weights]:
-        return list(self._learner.weights())
+        return [Weights.of(part.views()) for part in self._learner.weights()]
 
     def share(self, weights: Iterable[Weights]) -> list[Weights]:
         return list(weights)

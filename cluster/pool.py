@@ -155,6 +155,7 @@ class ActorPool:
             except ActorLostError as error:
                 self._retry(task, error)
                 raise
+            del task  # else its weights would stay in the object store while this thread waits
 
     def _next_task(self, slot: _Slot, actor: Actor) -> _Task | None:
         while not slot.is_retired:

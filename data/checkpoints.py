@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Container, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,11 +37,12 @@ class Checkpoints:
 
     def save(self, iteration: int, pieces: Iterable[Piece]) -> None:
         """Each piece is a whole file."""
-        with new_folder(self._path(iteration)) as folder:
+        with new_folder(self._path(iteration)) as folder, ThreadPoolExecutor(1) as beside:
             hashes = {}
             for piece in pieces:
+                hashing = beside.submit(hashlib.sha256, piece.content)
                 write_pieces(folder, [piece])
-                hashes[piece.name] = hashlib.sha256(piece.content).hexdigest()
+                hashes[piece.name] = hashing.result().hexdigest()
             manifest = {"format": CHECKPOINT_FORMAT, "iteration": iteration, "sha256": hashes}
             write_json(folder / "manifest.json", manifest)
 

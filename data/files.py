@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 PIECE_BYTES = 128 * 2**20
 PARTIAL = ".partial"
@@ -20,6 +21,14 @@ class Piece(NamedTuple):
 
     name: str
     content: bytes | memoryview
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """As a buffer, which Ray's object store lends to its reader where bytes would be copied."""
+        return _piece, (self.name, pickle.PickleBuffer(self.content) if int(protocol) >= 5 else bytes(self.content))
+
+
+def _piece(name: str, content: bytes) -> Piece:
+    return Piece(name, memoryview(content))
 
 
 def file_hash(path: Path) -> str:

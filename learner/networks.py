@@ -14,7 +14,7 @@ from ..models.loading import load_model, recompute_activations
 from ..models.lora import add_adapters
 from ..models.policy import Policy
 from ..models.source import ModelSource
-from ..models.weights import Weights, to_broadcast, to_pieces, trainable
+from ..models.weights import Weights, move_into_broadcast, to_broadcast, to_pieces, trainable
 from .optimizer import Optimizer
 from .spec import LearnerSpec
 
@@ -27,7 +27,9 @@ class Networks:
         self.policy = Policy(self._load(spec.model), compute, ppo.critic == "shared")
         add_adapters(self.policy.model, spec.lora, spec.seed)
         self.policy.packer.shares = spec.team.all_agree(self.policy.packer.shares, compute.device)
+        self._broadcast: list[Weights] = []
         if spec.team.size == 1 and compute.device == "cpu":
+            self._broadcast = move_into_broadcast(trainable(self.policy))
             _add_embedding_gradients_in_place(self.policy)
         self.run_policy = self._adopted(self.policy)
         # Two optimisers, clipped apart: the critic's gradient is in the reward's units, the policy's is not.
@@ -40,7 +42,9 @@ class Networks:
             self.optimizers["critic"] = Optimizer(self.policy.value_head, ppo, ppo.critic_lr or SHARED_CRITIC_LR)
 
     def weights(self) -> Iterator[Weights]:
-        """What the workers need to sample."""
+        """What the workers need to sample. Each part must be copied, as Ray's store does, before the next update."""
+        if self._broadcast:
+            return (Weights(part.shapes, part.buffer) for part in self._broadcast)
         return to_broadcast(trainable(self.policy))
 
     def policy_pieces(self) -> Iterator[Piece]:

@@ -54,7 +54,7 @@ class Weights:
         return weights
 
     def views(self) -> dict[str, Tensor]:
-        """Only to be read. torch ignores the read-only flag, so a write would corrupt the shared array."""
+        """Only their maker may write to them: torch ignores the read-only flag of Ray's shared array."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             flat = torch.from_numpy(self.buffer)
         flat = flat.clone() if flat.data_ptr() % _ALIGNMENT else flat
@@ -94,6 +94,15 @@ class Borrower:
 
 def to_broadcast(tensors: Mapping[str, Tensor]) -> Iterator[Weights]:
     return map(Weights.of, _parts(tensors, BROADCAST_BYTES))
+
+
+def move_into_broadcast(parameters: Mapping[str, nn.Parameter]) -> list[Weights]:
+    """Make the parameters views of the arrays that are broadcast, so that a broadcast has nothing to gather."""
+    parts = list(to_broadcast(parameters))
+    for part in parts:
+        for name, view in part.views().items():
+            parameters[name].data = view
+    return parts
 
 
 def to_pieces(prefix: str, tensors: Mapping[str, Tensor]) -> Iterator[Piece]:

@@ -38,20 +38,26 @@ def measure(python: Path, script: str, job: Job, folder: Path, environment: Mapp
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     with (folder / "log").open("w") as log:
         start, peak = time.time(), 0
-        process = psutil.Popen(command, stdout=log, stderr=log, env={**os.environ, **quiet, **environment})
+        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **quiet, **environment})
         while process.poll() is None:
-            peak = max(peak, _family_memory(process))
-            time.sleep(1)
+            before = time.perf_counter()
+            peak = max(peak, _family_memory(process.pid))
+            cost, done = time.perf_counter() - before, lines.read_text().count("\n") if lines.exists() else 0
+            # Reading page tables is work, so it gets a hundredth of the time during the iterations that count.
+            is_timed = job.held_out or 0 < done < job.iterations
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(100 * cost if is_timed else 0, 0.5))
     if process.returncode:
         sys.exit(f"{script} failed:\n{(folder / 'log').read_text()[-4000:]}")
     iterations = [json.loads(line) for line in lines.read_text().splitlines()]
     return Measurement([{**line, "at": line["at"] - start} for line in iterations], peak / 2**30)
 
 
-def _family_memory(process: psutil.Process) -> int:
+def _family_memory(pid: int) -> int:
     """PSS counts a page that several processes share once."""
     total = 0
     with suppress(psutil.Error):
+        process = psutil.Process(pid)
         for member in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):
                 total += member.memory_full_info().pss

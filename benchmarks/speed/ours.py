@@ -29,7 +29,7 @@ def main(job: Job, scratch: str) -> None:
         "rollout": {"batch_size": job.batch_size, "samples_per_prompt": job.samples, "max_new_tokens": job.new_tokens},
         "ppo": {"epochs": job.epochs, "minibatches": job.minibatches, "lr": job.lr},
         "eval": {"prompts": job.held_out, "every": job.eval_every} if job.held_out else {"size": 0},
-        "checkpoint": {"every": job.iterations},  # the peers save none
+        "checkpoint": {"every": job.iterations + 1},  # only after the timed iterations: the peers save none
         "cluster": {"address": "local"},
     }
     train(settings, out=scratch, callbacks=[watch], **job.settings)

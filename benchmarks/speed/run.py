@@ -30,8 +30,9 @@ class Entrant:
 
 
 def ours(job: Job, **settings: object) -> Entrant:
-    """With the allocator settings that the `kleash` command gives its own process."""
-    return Entrant(replace(job, settings={**job.settings, **settings}), environment=TUNED)
+    """In one process, it gets the allocator settings that the `kleash` command gives itself."""
+    environment = TUNED if settings.get("rollout.workers") == 0 else {}
+    return Entrant(replace(job, settings={**job.settings, **settings}), environment=environment)
 
 
 def peer(job: Job, name: str) -> dict[str, Entrant]:
@@ -44,8 +45,10 @@ def race(title: str, entrants: Mapping[str, Entrant], folder: Path, repeats: int
     """The first entrant is the yardstick."""
     results: dict[str, list[Measurement]] = {name: [] for name in entrants}
     rate = 0.0
-    for _ in range(repeats):
+    for repeat in range(repeats):
         for name, entrant in entrants.items():
+            if repeat and entrant.peer and entrant.environment:  # no ratio rests on it, so it runs once
+                continue
             rate = max(rate, matmul_rate())
             results[name].append(result := entrant.run(folder))
             print(f"  {name}: {result.per_iteration():.1f} s, {result.peak_gib:.2f} GiB", file=sys.stderr)
@@ -53,15 +56,17 @@ def race(title: str, entrants: Mapping[str, Entrant], folder: Path, repeats: int
             work = {(line["steps"], line["tokens"]) for line in result.iterations}
             if work != {(job.epochs * job.minibatches, job.batch_size * job.new_tokens)}:
                 sys.exit(f"{name} did other work than the job's: (optimiser steps, tokens) were {work}.")
-    print(f"\n{title}. Runs of each: {repeats}. Fastest matrix product: {rate / 1e9:.0f} GFLOP/s.\n")
-    print("| | Seconds an iteration | Range | Rollout | Update | Peak GiB | TFLOP | Share of the floor | Speed-up |")
-    print("|---" * 9 + "|")
+    print(f"\n{title}. Fastest matrix product: {rate / 1e9:.0f} GFLOP/s.\n")
+    print(
+        "| | Runs | Seconds an iteration | Range | Rollout | Update | Peak GiB | TFLOP | Share of the floor | Speed-up |"
+    )
+    print("|---" * 10 + "|")
     seconds = {name: [run.per_iteration() for run in runs] for name, runs in results.items()}
     for name, runs in results.items():
         usual, flops = median(seconds[name]), workloads.needed_flops(entrants[name].job)
         rollout, update = (median(run.per_iteration(phase) for run in runs) for phase in ("rollout", "update"))
         print(
-            f"| {name} | {usual:.1f} | {min(seconds[name]):.1f}–{max(seconds[name]):.1f} | {rollout:.1f} "
+            f"| {name} | {len(runs)} | {usual:.1f} | {min(seconds[name]):.1f}–{max(seconds[name]):.1f} | {rollout:.1f} "
             f"| {update:.1f} | {median(run.peak_gib for run in runs):.2f} | {flops / 1e12:.2f} "
             f"| {flops / rate / usual:.0%} | {median(next(iter(seconds.values()))) / usual:.2f}× |",
             flush=True,
@@ -96,8 +101,8 @@ def growth(folder: Path, options: argparse.Namespace) -> None:
 
 def sentiment(folder: Path, options: argparse.Namespace) -> None:
     job = workloads.sentiment(options.prompts)
-    separate = {"ppo.critic": "separate", "ppo.critic_lr": None}
-    entrants = {"kleash": ours(job), "kleash, separate critic": ours(job, **separate), "TRL": Entrant(job, "ppo")}
+    # TRL's PPO clips no gradients. Adam's ε would make our clipped ones the smaller steps, at the same rate.
+    entrants = {"kleash": ours(job, **{"ppo.critic": "shared", "ppo.max_grad_norm": None}), "TRL": Entrant(job, "ppo")}
     print("\nThe sentiment example, until a held-out reward of 0.85 at a KL of 8 at most.\n")
     print("| | Reached | Seconds | Iterations | Reward | KL |\n" + "|---" * 6 + "|")
     for name, entrant in entrants.items():

@@ -24,7 +24,7 @@ def w1(folder: Path) -> Job:
 
 def grpo(folder: Path) -> Job:
     """8 prompts of 128 tokens, 4 responses of 16 to each, and one optimiser step."""
-    job = Job(_policy(folder), None, _prompts([128] * 8), 32, 16, epochs=1, minibatches=1, iterations=3, samples=4)
+    job = Job(_policy(folder), None, _prompts([128] * 8), 32, 16, epochs=1, minibatches=1, iterations=2, samples=4)
     return replace(job, settings={"ppo.advantage": "grpo"})
 
 
@@ -40,7 +40,7 @@ def sentiment(prompts: Path | None) -> Job:
         beta=example.kl.beta,
         label=example.reward[0].label,
         held_out=[str(prompt) for _, prompt in split.evaluation.prompts],
-        settings={"ppo": {"decay": ppo.decay, "critic": ppo.critic, "critic_lr": ppo.critic_lr}},
+        settings={"ppo": ppo.model_dump(exclude_defaults=True)},
     )
 
 
