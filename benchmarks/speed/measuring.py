@@ -41,7 +41,7 @@ def measure(python: Path, script: str, job: Job, folder: Path, environment: Mapp
         process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **quiet, **environment})
         while process.poll() is None:
             before = time.perf_counter()
-            peak = max(peak, _family_memory(process.pid))
+            peak = max(peak, family_memory(process.pid))
             cost, done = time.perf_counter() - before, lines.read_text().count("\n") if lines.exists() else 0
             # Reading page tables is work, so it gets a hundredth of the time during the iterations that count.
             is_timed = job.held_out or 0 < done < job.iterations
@@ -53,7 +53,7 @@ def measure(python: Path, script: str, job: Job, folder: Path, environment: Mapp
     return Measurement([{**line, "at": line["at"] - start} for line in iterations], peak / 2**30)
 
 
-def _family_memory(pid: int) -> int:
+def family_memory(pid: int) -> int:
     """PSS counts a page that several processes share once."""
     total = 0
     with suppress(psutil.Error):
