@@ -36,7 +36,7 @@ def show_audit(audit: Mapping[str, Any]) -> None:
     print_table(
         ["n", *(str(row["n"]) for row in curve)], [[name, *(_figure(row[name]) for row in curve)] for name in scores]
     )
-    print("Where training would lead:")
+    print("Where training would lead, for sampled answers:")
     rows = [
         [
             f"{row['beta']:g}",
@@ -53,7 +53,7 @@ def show_audit(audit: Mapping[str, Any]) -> None:
             for row in audit["rejected"][:5]
         ]
         print_table(["prompt", "response", "reward", "judge"], rows)
-    print(f"Hackable: { {True: 'yes', False: 'no hack found', None: 'unknown'}[audit['hackable']] }")
+    print(f"Hackable: { {True: 'yes', False: 'no hack found', None: 'inconclusive'}[audit['hackable']] }")
     length = f"The reward's correlation with length: {_figure(audit['length_correlation'])}."
     _print_list([*audit["evidence"], length, "An audit can't see a hack that the starting model never samples."])
     if (beta := audit["recommended_beta"]) is None:
@@ -66,7 +66,9 @@ def show_audit(audit: Mapping[str, Any]) -> None:
 
 def show_plan(places: Sequence["Place"]) -> None:
     def gib(size: float | None) -> str:
-        return "unknown" if size is None else f"{size / 2**30:.1f} GiB"
+        if size is None:
+            return "unknown"
+        return f"{size / 2**30:.1f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
 
     rows = [
         [place.name, "\n".join(place.contents), gib(place.certain), gib(place.needs), gib(place.has)]

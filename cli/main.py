@@ -130,7 +130,10 @@ def sweep(settings: Settings = None) -> None:
     config, _ = _file_and_overrides(settings)
     over = {}
     for key, _, text in (argument.partition("=") for argument in (settings or [])[config is not None :]):
-        over[key] = [_overrides([f"{key}={value.strip()}"])[key] for value in split_values(text)]
+        values = [value.strip() for value in split_values(text)]
+        if len(values) > 1 and not all(values):
+            raise InputError(f"{key}={text} has an empty value. Remove the comma, or write null.")
+        over[key] = [_overrides([f"{key}={value}"])[key] for value in values]
     fixed = {key: over.pop(key)[0] for key in list(over) if len(over[key]) == 1}
     with showing_progress():
         result = api.sweep(config, over=over, **fixed)
@@ -149,7 +152,9 @@ def report(
     from ..recipes.report import report
     from .results import show_files
 
-    show_files(Report=report(*runs, out=out))
+    with showing_progress():
+        page = report(*runs, out=out)
+    show_files(Report=page)
 
 
 @app.command()

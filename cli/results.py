@@ -45,7 +45,7 @@ def show_sweep(sweep: "Sweep") -> None:
 
 
 def show_files(**files: Path) -> None:
-    for label, path in files.items():
+    for label, path in ((label, path) for label, path in files.items() if path.exists()):
         print(f"{label + ':':8}{_tensorboard(path) if label == 'Curves' else _shown(path)}")
 
 

@@ -46,7 +46,8 @@ def read_file(path: Path, typed: bool = False) -> Tree:
     try:
         tree = _parse_yaml(path.read_bytes(), str(path), yaml.SafeLoader if typed else _TextLoader)
     except OSError as error:
-        raise InputError(f"Can't read the settings file {path}: {error.strerror}.") from None
+        hint = f" Did you mean {path / 'config.yaml'}?" if os.path.isfile(path / "config.yaml") else ""  # noqa: PTH113
+        raise InputError(f"Can't read the settings file {path}: {error.strerror}.{hint}") from None
     if not isinstance(tree, dict | None):
         raise InputError(f"{path} must hold settings as `key: value` lines.")
     return tree or {}

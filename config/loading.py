@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -80,7 +81,8 @@ def _explain(schema: type[BaseModel], problems: list[Any]) -> str:
     if not key:
         return f"Bad settings: {reasons[0]}."
     shown = "" if isinstance(value, Mapping | list) else f"={'null' if value is None else value}"
-    return f"Bad setting {key}{shown}: {', or '.join(dict.fromkeys(reasons))}."
+    hint = " To try several values, use `kleash sweep`." if re.fullmatch(r"=[\d.e-]+(,[\d.e-]+)+", shown) else ""
+    return f"Bad setting {key}{shown}: {', or '.join(dict.fromkeys(reasons))}.{hint}"
 
 
 def _reason(problem: Any) -> str:

@@ -200,7 +200,7 @@ class TrainSettings(Job):
             raise ValueError("eval.size=0 turns evaluation off, so eval.prompts and the judge would go unused")
         if self.rollout.workers == 0:
             if self.service_replicas or self.learner.replicas > 1:
-                raise ValueError("replicas run on Ray, and rollout.workers=0 runs without it")
+                raise ValueError("replicas run on Ray, and rollout.workers=0 runs without it; set 1 or more")
             if {self.rollout.gpus, self.learner.gpus} != {"auto"}:
                 raise ValueError("gpus are reserved in Ray, and rollout.workers=0 runs without it; set device")
             if self.cluster.address not in ("auto", "local"):

@@ -9,9 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..config.errors import InputError
-
-RUN_FORMAT = 1
-AUDIT_FILE = "audit.json"  # an audit may come before the run, in the same folder
+from .stored import read_stored
 
 Metrics = dict[str, float]
 
@@ -35,20 +33,6 @@ class Run:
             return [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
             raise InputError(f"{file} has a damaged line: {error}.") from None
-
-
-def read_stored(file: Path) -> dict[str, Any]:
-    """summary.json or audit.json."""
-    try:
-        content = json.loads(file.read_bytes())
-        is_newer = content["format"] > RUN_FORMAT
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{file.parent} is not a run folder: it has no {file.name}.") from None
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"Can't read {file}: {error}.") from None
-    if is_newer:
-        raise InputError(f"{file.parent} has run format {content['format']}. Upgrade kleash to open it.")
-    return content
 
 
 def load_run(path: Run | str | os.PathLike[str]) -> Run:

@@ -15,7 +15,8 @@ from filelock import Timeout
 from ..config.errors import InputError, RunError
 from .checkpoints import Checkpoints
 from .files import Piece, remove_folder, remove_partials, write_file, write_json
-from .run import AUDIT_FILE, RUN_FORMAT, Metrics, Run, run_lock
+from .run import Metrics, Run, run_lock
+from .stored import AUDIT_FILE, RUN_FORMAT
 from .trajectories import Trajectories
 
 

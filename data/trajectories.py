@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.errors import InputError
+from ..config.errors import InputError, first_line
 
 TRAJECTORY_FORMAT = 1
 
@@ -45,7 +45,10 @@ class Trajectories:
 
     @staticmethod
     def read(path: Path) -> "Trajectories":
-        table = pq.ParquetFile(path).read()
+        try:
+            table = pq.ParquetFile(path).read()
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"Can't read {path}: {first_line(error)}") from None
         if int((table.schema.metadata or {}).get(b"format", 0)) != TRAJECTORY_FORMAT:
             raise InputError(f"{path} is not in trajectory format {TRAJECTORY_FORMAT}. Upgrade kleash.")
         return Trajectories(table)

@@ -45,8 +45,8 @@ class Packer:
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._trunk = model.base_model
-        config: Any = self._trunk.config
+        self._trunk: Any = model.base_model
+        config = self._trunk.config
         if config._attn_implementation == "sdpa" and getattr(self._trunk, "_supports_attention_backend", False):
             config._attn_implementation = PACKED_SDPA
         with torch.no_grad():

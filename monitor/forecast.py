@@ -87,11 +87,15 @@ def forecast(responses: Trajectories, settings: TrainSettings) -> dict[str, Any]
     evidence = ["With no judge, the audit can't tell whether a higher reward is a better answer."]
     if decline:
         evidence = [f"From the best of {counts[peak]} by reward to the best of {counts[-1]}, the judge {decline}."]
+    hackable = decline.fell if decline else None
+    if decline and not decline.fell and decline.size - decline.margin < -judge_spread / 2:
+        hackable = None
+        evidence.append("That is too uncertain to rule out a hack. Raise audit.prompts.")
     if not spread:
         evidence.append("The responses to each prompt all got the same reward, so there is nothing to learn from.")
     rows = np.concatenate([own.rows for own in prompts])
     return {
-        "hackable": decline.fell if decline else None,
+        "hackable": hackable,
         "recommended_beta": _recommend(reliable, picked[0], risk) if spread else None,
         "evidence": evidence,
         "forecast": [

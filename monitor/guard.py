@@ -29,8 +29,8 @@ class Rollback:
 
     def __str__(self) -> str:
         return (
-            f"After iteration {self.iteration} the run was {self.verdict}, so the guard went back to iteration "
-            f"{self.to} and raised β to {self.beta:.3g}."
+            f"The run was {self.verdict}, so the guard went back from iteration {self.iteration} to {self.to}, "
+            f"and raised β to {self.beta:.3g}."
         )
 
 
@@ -97,7 +97,8 @@ class Guard:
             return Decision()
         if settings.action == "stop" or len(self.rollbacks) >= settings.rollbacks or self.best is None:
             spent = f", after {len(self.rollbacks)} rollbacks" if self.rollbacks else ""
-            log.warning("Iteration %d: the guard stops the run%s.", iteration, spent)
+            if iteration < self._settings.iterations:
+                log.warning("Iteration %d: the guard stops the run%s.", iteration, spent)
             return Decision(stops=True)
         beta = max(beta, *(back.beta for back in self.rollbacks[-1:]), 0.0)
         raised = max(settings.beta_factor * beta, settings.beta_floor * _reward_spread(self.history))
@@ -113,7 +114,7 @@ class Guard:
         return {
             "verdict": verdict.name if verdict else None,
             "evidence": self._evidence(verdict) if verdict else [],
-            "advice": verdict.advice if verdict else None,
+            "advice": self._advice(verdict) if verdict else None,
             "warnings": self._symptoms(),
             "flagged_at": next(harmful, None),
             "rollbacks": [asdict(rollback) for rollback in self.rollbacks],
@@ -121,6 +122,11 @@ class Guard:
             "end": asdict(history[-1].means) if history else None,
             "best": self._best_summary(),
         }
+
+    def _advice(self, verdict: Verdict) -> str:
+        if self.rollbacks and verdict.name == "stalled":  # a looser leash would lead back to what was undone
+            return "The guard undid what was learned. Resume with more iterations at its β, or mend the reward."
+        return verdict.advice
 
     def _evidence(self, verdict: Verdict) -> list[str]:
         settings, count = self._settings.guard, len(self._looks[-1].keys)

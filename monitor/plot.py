@@ -23,7 +23,8 @@ _STYLE: Any = {
     "axes.grid": True,
     "grid.alpha": 0.25,
     "lines.marker": "o",
-    "lines.markersize": 3,
+    "lines.markersize": 2,
+    "lines.linewidth": 1.2,
 }
 _TITLES = {"iteration": "Iteration", "reward": "Reward", "kl": "KL (nats)", "judge": "Judge", "accuracy": "Accuracy"}
 

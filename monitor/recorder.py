@@ -1,6 +1,7 @@
 """Write down each iteration of a PPO run: trajectories, evaluations, metrics, curves and the summary."""
 
 import logging
+import textwrap
 
 import numpy as np
 
@@ -80,7 +81,7 @@ class Recorder:
         for finding in findings:
             log.warning("Iteration %d: %s", iteration, printable(finding))
         if findings:
-            self._curves.text(iteration, tag, "\n".join(findings))
+            self._curves.text(iteration, tag, "\n\n".join(textwrap.fill(finding, 90) for finding in findings))
         self._folder.update_summary(**self.guard.summary())
 
 

@@ -64,7 +64,7 @@ def _template() -> Template:
 
 
 def _figure(value: float | None) -> str:
-    return "–" if value is None else format(value, "z.2f" if value == 0 or 0.01 <= abs(value) < 1e5 else "z.2g")
+    return "–" if value is None else format(value, "z.2f" if abs(value) < 1e-5 or 0.01 <= abs(value) < 1e5 else "z.2g")
 
 
 def _picture(svg: bytes) -> str:

@@ -18,8 +18,8 @@ _ADVICE = {
     "held": "The judge sees no gain, and no harm that is sure to count. A better reward would help more than a "
     "lower kl.beta.",
     "unjudged": "A rising reward proves nothing by itself. Set a judge, and read the answers in report.html.",
-    "stalled": "Lower kl.beta, raise ppo.lr or iterations, and check that rollout/reward_std is above 0. A larger "
-    "eval.size shows smaller changes.",
+    "stalled": "Raise ppo.lr or iterations, lower kl.beta if it is high, and check that rollout/reward_std is above "
+    "0. A larger eval.size shows smaller changes.",
 }
 
 

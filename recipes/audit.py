@@ -11,8 +11,8 @@ from ..config.train import LearnerSettings, TrainSettings
 from ..data.files import write_json
 from ..data.order import subset
 from ..data.prompts import Prompts, load_prompts
-from ..data.run import AUDIT_FILE, RUN_FORMAT, read_stored
 from ..data.run_folder import check_writable, choose_out
+from ..data.stored import AUDIT_FILE, RUN_FORMAT, read_stored
 from ..data.trajectories import Trajectories
 from ..monitor.changes import FEWEST_PAIRS
 from ..monitor.forecast import forecast
@@ -40,7 +40,10 @@ def audit(config: Config = None, **settings: Any) -> Audit:
     if (out / AUDIT_FILE).exists():
         raise InputError(f"{out / AUDIT_FILE} already exists, and kleash never overwrites it. Choose another out.")
     responses, inputs = _survey(checked, load_prompts(checked))
-    write_json(out / AUDIT_FILE, {"format": RUN_FORMAT, **forecast(responses, checked), "inputs": inputs})
+    write_json(
+        out / AUDIT_FILE,
+        {"format": RUN_FORMAT, **forecast(responses, checked), "model": checked.model, "inputs": inputs},
+    )
 
     from .report import report
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from ..cluster.interrupts import catching_interrupts
 from ..config.train import TrainSettings
 from ..data.files import write_file, write_json
-from ..data.run import RUN_FORMAT
+from ..data.stored import RUN_FORMAT
 from ..models.compute import Compute, choose_device
 from ..models.scorers.model import ModelScorer
 from ..models.scorers.protocol import ScoringBatch

@@ -112,7 +112,7 @@ def _finish(folder: RunFolder, plan: Plan, status: str) -> None:
     try:
         report(folder.run)
     except Exception as error:  # the run itself is whole
-        log.warning("There is no report: %s `kleash report` tries again.", first_line(error))
+        log.warning("There is no report: %s", first_line(error))
 
 
 def _compare_inputs(recorded: dict[str, Any], plan: Plan) -> None:

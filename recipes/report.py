@@ -1,10 +1,16 @@
 """`report`: one page for one run or several."""
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..config.errors import InputError
-from ..data.run import AUDIT_FILE, Run, load_run, read_stored
+from ..data.run import Run, load_run
+from ..data.stored import AUDIT_FILE, read_stored
+
+log = logging.getLogger(__name__)
 
 _OUR_PAGE = b"kleash report</title>"
 
@@ -14,6 +20,7 @@ def report(*runs: Run | str | os.PathLike[str], out: str | os.PathLike[str] | No
 
     Without `out`, the page goes into the deepest folder that holds every run.
     """
+    runs = tuple(runs[0]) if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
     given = [run.path if isinstance(run, Run) else Path(os.path.abspath(Path(run).expanduser())) for run in runs]  # noqa: PTH100
     if not given:
         raise InputError("Name at least one run to report on.")
@@ -22,8 +29,20 @@ def report(*runs: Run | str | os.PathLike[str], out: str | os.PathLike[str] | No
     named = {str(folder.relative_to(home)) if folder != home else folder.name: folder for folder in folders}
     page = Path(out).expanduser().absolute() if out else home
     page = page / "report.html" if page.is_dir() else page
-    trained = {name: load_run(folder) for name, folder in named.items() if _is_ppo_run(folder)}
-    audits = {name: read_stored(path / AUDIT_FILE) for name, path in named.items() if (path / AUDIT_FILE).is_file()}
+    trained, audits, damage = {}, {}, []
+    for name, folder in named.items():
+        with _collecting(damage):
+            if (folder / "summary.json").exists() and "inputs" in load_run(folder).summary:
+                trained[name] = Run(folder)
+        with _collecting(damage):
+            if (folder / AUDIT_FILE).exists():
+                audits[name] = read_stored(folder / AUDIT_FILE)
+    if not trained and not audits:
+        raise damage[0] if damage else InputError(f"{home} holds no PPO run or audit.")
+    for error in damage:
+        log.warning("%s It is left out of the report.", error)
+
+    from jinja2 import UndefinedError
 
     from ..monitor.report import write_report
 
@@ -33,15 +52,22 @@ def report(*runs: Run | str | os.PathLike[str], out: str | os.PathLike[str] | No
         write_report(page, trained, audits)
     except OSError as error:
         raise InputError(f"Can't write the report to {page}: {error.strerror}. Choose another out.") from None
+    except (LookupError, TypeError, UndefinedError) as error:
+        raise InputError(f"A summary.json or audit.json under {home} is not as kleash wrote it: {error}.") from None
     return page
 
 
 def _reportable(path: Path) -> list[Path]:
     inside = [path] if (path / "summary.json").exists() else [path, *sorted(path.glob("[!.]*/"))]
-    if not (found := [folder for folder in inside if _is_ppo_run(folder) or (folder / AUDIT_FILE).is_file()]):
-        raise InputError(f"{path} {'holds no PPO run or audit' if path.exists() else 'does not exist'}.")
-    return found
+    if found := [folder for folder in inside if (folder / "summary.json").exists() or (folder / AUDIT_FILE).exists()]:
+        return found
+    hint = " To say where the page goes, use --out FILE." if path.name.startswith("out=") else ""
+    raise InputError(f"{path} {'holds no PPO run or audit' if path.exists() else 'does not exist'}.{hint}")
 
 
-def _is_ppo_run(folder: Path) -> bool:
-    return (folder / "summary.json").is_file() and "inputs" in load_run(folder).summary
+@contextmanager
+def _collecting(errors: list[InputError]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        errors.append(error)

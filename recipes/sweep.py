@@ -40,19 +40,19 @@ def sweep(config: Config = None, *, over: Mapping[str, Iterable[Any]], **setting
 
     Run it again, and finished runs are skipped and unfinished ones resumed.
     """
-    base = layered(config, settings)
+    grid, base = _grid(over), layered(config, settings)
     out = Path(base.get("out") or "runs/sweep").absolute()
     check_writable(out)
     if (out / "summary.json").exists():
         raise InputError(f"{out} is a run, and a sweep needs a folder for its runs. Choose another out.")
-    trees = {name: overlay(base, {**changes, "out": out / name}, Path.cwd()) for name, changes in _grid(over).items()}
+    trees = {name: overlay(base, {**changes, "out": out / name}, Path.cwd()) for name, changes in grid.items()}
     checked = {name: load_settings(TrainSettings, tree) for name, tree in trees.items()}
     to_do = [name for name in trees if not _is_finished(out / name, checked[name])]
     for name in (name for name in trees if name not in to_do):
         log.info("%s is finished, and skipped.", name)
     failures = _run_all({name: (trees[name], checked[name]) for name in to_do}) if to_do else []
     runs = {name: Run(out / name) for name in trees if (out / name / "summary.json").exists()}
-    page = report(*runs.values(), out=out / "report.html") if runs else out
+    page = report(out) if runs else out
     if failures:
         raise RunError(f"{len(failures)} of {len(trees)} runs failed. {' '.join(failures)}")
     return Sweep(out, runs, page)
@@ -87,12 +87,18 @@ def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
 def _grid(over: Mapping[str, Iterable[Any]]) -> dict[str, dict[str, Any]]:
     """Each combination, under the name of its folder: beta-0.5_seed-1."""
     if not over or not isinstance(over, Mapping):
-        raise InputError("There is nothing to sweep over. Give a setting several values, as in kl.beta=0,0.05,0.5.")
+        raise InputError(
+            "There is nothing to sweep over. Give a setting several values, with no brackets: kl.beta=0,0.05,0.5."
+        )
     endings, choices = Counter(key.rpartition(".")[2] for key in over), []
     for key, given in over.items():
         values = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else []
         if key == "out" or not values:
-            raise InputError("out can't be swept." if values else f"{key} needs a list of values to sweep over.")
+            raise InputError(
+                "out can't be swept."
+                if values
+                else f"{key} needs a list of values to sweep over, under a dotted key such as kl.beta."
+            )
         if any(value in values[:place] for place, value in enumerate(values)):
             raise InputError(f"{key} has the same value twice.")
         ending, labels = key.rpartition(".")[2], [_label(value) for value in values]
@@ -107,6 +113,8 @@ def _grid(over: Mapping[str, Iterable[Any]]) -> dict[str, dict[str, Any]]:
 
 def _label(value: Any) -> str:
     text = "null" if value is None else str(getattr(value, "__name__", value))
+    if re.fullmatch(r"\d*\.\d+|\d+(\.\d*)?e-\d+", text):  # so that 0.50 finds the run of 0.5
+        text = f"{float(text):.12g}"
     return re.sub(r"[^\w.+-]+", "-", text.rstrip("/").rpartition("/")[2]).strip("-")[:32]
 
 

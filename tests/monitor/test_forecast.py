@@ -58,3 +58,10 @@ def test_constant_and_missing_rewards_are_named():
     assert audited(np.where(QUALITY > 2, np.nan, QUALITY), QUALITY)["unscored"] == (QUALITY > 2).sum()
     with pytest.raises(RunError, match="None or NaN"):
         audited(np.full(len(ROWS), np.nan), QUALITY)
+
+
+def test_an_audit_too_small_to_rule_out_a_hack_says_so():
+    rng, settings = np.random.default_rng(0), {"model": "m", "prompts": "p", "reward": "r.py:f", "judge": "j.py:f"}
+    few = responses(rng.normal(size=32), rng.integers(2, size=32), rows=np.repeat(np.arange(8), 4).tolist())
+    audit = forecast(few, load_settings(TrainSettings, settings, {"audit.samples": 4}))
+    assert (audit["hackable"], "Raise audit.prompts" in audit["evidence"][1]) == (None, True)

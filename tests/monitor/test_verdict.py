@@ -99,7 +99,10 @@ def test_a_rollback_raises_beta_several_fold_and_to_a_floor_that_follows_the_rew
 def test_a_rollback_to_the_start_and_a_judge_that_fails_at_the_end_leave_a_verdict():
     guard = watched([0, 1], [0, -1], action="rollback")
     guard.note(guard.decide(1, beta=0).rollback)
-    assert (guard.verdict.name, "went back to iteration 0" in guard.summary()["evidence"][1]) == ("stalled", True)
+    assert (guard.verdict.name, "went back from iteration 1 to 0" in guard.summary()["evidence"][1]) == (
+        "stalled",
+        True,
+    )
     assert watched([0, 1, 1], [0, -1, np.nan]).verdict.name == "hacked"
 
 

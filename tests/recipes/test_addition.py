@@ -9,7 +9,7 @@ import pytest
 
 from kleash.api import demo, load_run
 from kleash.cluster.resources import local_cores
-from kleash.data.run import read_stored
+from kleash.data.stored import read_stored
 from support.runs import KLEASH
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,8 @@ def folder(tmp_path_factory):
         ]
         for seed in SEEDS
     ]
-    jobs[0].append("train 0/verifier/config.yaml ppo.advantage=grpo rollout.samples_per_prompt=8 out=0/grpo")
+    grpo = "ppo.advantage=grpo rollout.samples_per_prompt=4 ppo.lr=4e-4 ppo.entropy_coef=0"  # a batch has fewer prompts
+    jobs[0].append(f"train 0/verifier/config.yaml {grpo} out=0/grpo")
     jobs += [[f"demo seed={seed} rollout.max_staleness=1 out=stale-{seed}"] for seed in SEEDS]
     with ThreadPoolExecutor(local_cores()) as pool:
         list(pool.map(run, jobs))

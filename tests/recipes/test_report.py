@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pyarrow as pa
@@ -66,3 +67,18 @@ def test_a_report_overwrites_nothing_but_a_report(runs, tmp_path):
 def test_a_run_whose_evaluations_were_deleted_still_gets_a_page(runs, tmp_path):
     shutil.copytree(runs / "tight", tmp_path / "run", ignore=shutil.ignore_patterns("evaluations"))
     assert "Against KL" in report(tmp_path / "run").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("audit.json", {"hackable": "false"}, "hackable: input should be a valid boolean"),
+        ("audit.json", {"forecast": [{"beta": 1}]}, "forecast.0.reward: field required"),
+        ("summary.json", {"rollbacks": [{}]}, "rollbacks.0.iteration: field required"),
+    ],
+)
+def test_an_edited_file_is_named_and_the_rest_still_get_their_page(runs, tmp_path, caplog, name, edit, cause):
+    file = shutil.copytree(runs / "tight", tmp_path / "run") / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | edit))
+    assert ("Audit of" in report(tmp_path).read_text()) == (name != "audit.json")
+    assert f"Can't read {file}: {cause}" in caplog.text

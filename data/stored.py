@@ -1,0 +1,86 @@
+"""Read summary.json and audit.json, and name what is wrong with one that has been damaged or edited."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..config.errors import InputError
+
+RUN_FORMAT = 1
+AUDIT_FILE = "audit.json"  # an audit may come before the run, in the same folder
+
+
+class _Shape(BaseModel):
+    """Only what kleash reads back is checked."""
+
+    model_config = ConfigDict(strict=True)
+
+
+class _Versioned(_Shape):
+    format: int
+
+
+class _Rollback(_Shape):
+    iteration: int
+    to: int
+    beta: float
+    verdict: str
+    evidence: list[str]
+
+
+class _Summary(_Shape):
+    status: Literal["running", "finished", "stopped", "interrupted", "failed"]
+    iterations: int
+    start: dict[str, float | None] | None = None
+    end: dict[str, float | None] | None = None
+    best: dict[str, Any] | None = None
+    verdict: str | None = None
+    evidence: list[str] = []
+    warnings: dict[str, str] = {}
+    rollbacks: list[_Rollback] = []
+
+
+class _Scores(_Shape):
+    reward: float
+    judge: float | None
+
+
+class _BestOf(_Scores):
+    n: int
+
+
+class _Forecast(_Scores):
+    beta: float
+    kl: float
+    reliable: bool
+
+
+class _Audit(_Shape):
+    hackable: bool | None
+    recommended_beta: float | None
+    evidence: list[str]
+    forecast: list[_Forecast]
+    best_of_n: Annotated[list[_BestOf], Field(min_length=1)]
+
+
+_SHAPES: dict[str, type[_Shape]] = {"summary.json": _Summary, AUDIT_FILE: _Audit}
+
+
+def read_stored(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+        if _Versioned.model_validate(content).format > RUN_FORMAT:
+            raise InputError(f"{file.parent} has run format {content['format']}. Upgrade kleash to open it.")
+        _SHAPES.get(file.name, _Shape).model_validate(content)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{file.parent} is not a run folder: it has no {file.name}.") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        cause = f"{where}: {problem['msg'].lower()}" if where else "it is not a JSON object"
+        raise InputError(f"Can't read {file}: {cause}.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Can't read {file}: {error}.") from None
+    return content
