@@ -72,6 +72,7 @@ class LearnerSettings(Memory):
         return self
 
 
+AUTO_IMPORTANCE_CAP = 2.0
 # What only a critic, or its generalised advantage estimates, would read.
 CRITIC_KEYS = ("critic", "critic_from", "critic_lr", "value_coef", "value_clip", "gamma", "lam", "center_rewards")
 

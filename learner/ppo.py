@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.train import AUTO_IMPORTANCE_CAP
 from ..data.files import Piece
 from ..data.order import Stream, generator
 from ..data.trajectories import Trajectories
@@ -25,7 +26,6 @@ from .spec import LearnerSpec
 from .targets import Observed, token_targets
 
 _STATE = "learner/state.json"
-_BF16_IMPORTANCE_CAP = 2.0
 
 
 class PPOLearner:
@@ -35,7 +35,7 @@ class PPOLearner:
         self.policy, self.critic = self.networks.policy, self.networks.critic
         self._optimizers = self.networks.optimizers
         cap = spec.ppo.importance_cap
-        self._importance_cap = (_BF16_IMPORTANCE_CAP if compute.uses_bf16 else None) if cap == "auto" else cap
+        self._importance_cap = (AUTO_IMPORTANCE_CAP if compute.uses_bf16 else None) if cap == "auto" else cap
         self.beta = spec.kl.beta
         self._least_beta = 0.0
         self._scores = Moments()

@@ -8,7 +8,7 @@ from itertools import chain, count
 from typing import Any
 
 from ..config.errors import InputError
-from ..config.train import TrainSettings
+from ..config.train import AUTO_IMPORTANCE_CAP, PPOSettings, TrainSettings
 from ..config.versions import versions
 from ..data.prompts import Prompts
 from ..learner.spec import LearnerSpec, RewardCritic
@@ -59,7 +59,7 @@ def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str,
         model,
         _critic_start(settings, model, scorers),
         settings.lora,
-        settings.ppo,
+        _ppo_for_the_lag(settings),
         settings.kl,
         settings.learner,
         rollout.temperature,
@@ -67,6 +67,13 @@ def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str,
         settings.seed,
     )
     return Plan(prompts, model, scorers, worker, learner)
+
+
+def _ppo_for_the_lag(settings: TrainSettings) -> PPOSettings:
+    """Clipped against a stale policy, an update would find part of its room used up by the ones in between."""
+    if settings.rollout.max_staleness and settings.ppo.importance_cap == "auto":
+        return settings.ppo.model_copy(update={"importance_cap": AUTO_IMPORTANCE_CAP})
+    return settings.ppo
 
 
 def _prompt_limit(settings: TrainSettings, model: ModelSource) -> int | None:
