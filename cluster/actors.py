@@ -140,7 +140,8 @@ class Actor:
             if not isinstance(error.cause, RayError):
                 if _is_a_lost_peer(error.cause):
                     raise ActorLostError(f"{self} lost touch with another learner.") from None
-                raise RunError(f"The {self} failed:\n{error.traceback_str.strip()}") from None
+                traceback = getattr(error, "traceback_str", None) or str(error)  # Ray drops it for some classes
+                raise RunError(f"The {self} failed:\n{traceback.strip()}") from None
             raise ActorLostError(f"{self} lost its input ({first_line(error.cause)}).") from None
         except RayError as error:
             raise ActorLostError(f"{self} died ({_cause(error)}).") from None

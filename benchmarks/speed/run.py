@@ -57,9 +57,7 @@ def race(title: str, entrants: Mapping[str, Entrant], folder: Path, repeats: int
             if work != {(job.epochs * job.minibatches, job.batch_size * job.new_tokens)}:
                 sys.exit(f"{name} did other work than the job's: (optimiser steps, tokens) were {work}.")
     print(f"\n{title}. Fastest matrix product: {rate / 1e9:.0f} GFLOP/s.\n")
-    print(
-        "| | Runs | Seconds | Range | Rollout | Update | Peak GiB | TFLOP | Share of the floor | Speed-up |"
-    )
+    print("| | Runs | Seconds | Range | Rollout | Update | Peak GiB | TFLOP | Share of the floor | Speed-up |")
     print("|---" * 10 + "|")
     seconds = {name: [run.per_iteration() for run in runs] for name, runs in results.items()}
     for name, runs in results.items():

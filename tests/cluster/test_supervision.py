@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -10,7 +11,10 @@ import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 
 from kleash.api import InputError, RunError, scale, status, train
-from kleash.cluster.connection import connect
+from kleash.cluster.actors import Actor, Role
+from kleash.cluster.connection import Cluster, connect
+from kleash.cluster.deadlines import Deadlines
+from kleash.config.train import ClusterSettings
 from support.rays import assert_all_end
 from support.runs import assert_each_iteration_once, curves, trajectories, wait_until, weights_hash
 
@@ -111,6 +115,18 @@ def test_a_fault_in_user_code_stops_the_run_with_its_traceback_and_a_checkpoint(
     with pytest.raises(RunError, match=r"(?s)The scorer reward, given rows.*line \d+, in reward.*ZeroDivisionError"):
         train(settings, out=tmp_path, reward={"function": reward, "timeout": 60}, rollout={"workers": 1})
     assert (tmp_path / "checkpoints" / "000003").exists()
+
+
+@pytest.mark.parametrize("fault", [ImportError, ValueError])
+def test_any_fault_inside_an_actor_arrives_with_its_traceback(fault):
+    def build(compute):
+        raise fault("of its own")
+
+    role = Role(
+        "learner", SimpleNamespace(build=build, bundles=[]), None, 1, 0, 0, Deadlines(ClusterSettings()), Cluster()
+    )
+    with pytest.raises(RunError, match=rf"(?s)The learner failed.*in build.*{fault.__name__}: of its own"):
+        Actor(role, None).set_up()
 
 
 @pytest.mark.parametrize("role", ["learner", "rollout"])
