@@ -25,7 +25,7 @@ def token_targets(
     batch: Observed, ppo: PPOSettings, beta: float, placement: str, scale: float, importance_cap: float | None
 ) -> TokenTargets:
     """β is in the reward's units, so whatever divides the rewards or the advantages divides it too."""
-    lengths, log_ratio = batch.lengths, batch.sampled - batch.reference
+    lengths, log_ratio = batch.lengths, batch.recomputed - batch.reference
     beta_in_reward = beta if placement == "reward" else 0.0
     rewards = token_rewards(batch.scores, log_ratio, lengths, beta_in_reward) / scale
     divisors = torch.ones_like(rewards)

@@ -120,6 +120,17 @@ def test_a_sampler_that_differs_is_corrected_by_truncated_importance_weights(tas
     assert (update.truncated, update.logprob_gap) == pytest.approx((1 / 3, math.log(2 * 1.5 * 8) / 3))
 
 
+@pytest.mark.parametrize("placement", ["reward", "loss"])
+def test_the_kl_that_is_penalised_is_the_learners_and_not_a_stale_samplers(task, placement):
+    learner = make_learner(task, {"ppo.importance_cap": 2, "kl": {"beta": 1, "placement": placement}})
+    fresh = batch(learner, [1, 3, 2], [1.0, -1.0, 0.5])
+    shifted = [[value - 0.3 * row for value in values] for row, values in enumerate(fresh.values("logprobs"))]
+    stale = Trajectories(fresh.table.drop_columns("logprobs").append_column("logprobs", pa.array(shifted)))
+    expected, actual = (learner.prepare(trajectories).targets for trajectories in (fresh, stale))
+    for name in ("advantages", "returns", "later_kl"):
+        torch.testing.assert_close(getattr(actual, name), getattr(expected, name))
+
+
 def test_a_shared_critic_takes_its_values_from_the_sampler_and_leaves_the_policys_gradient_alone(task):
     plan = plan_of(task, {"ppo.critic": "shared"})
     learner, worker, passes = plan.learner.build(Compute()), plan.worker.build(Compute()), []
