@@ -1,7 +1,7 @@
 """How often the guard catches a hack, how early, and how often it flags a healthy run.
 
 Each seed is one demo: the run at β = 0 is hacked, and the one at β = 0.5 is healthy. That one is the hard case,
-since it has the same flawed reward. The guard's defaults were chosen on seeds 10 to 13.
+since it has the same flawed reward. The guard's defaults were chosen on seeds 10 and 11.
 """
 
 import argparse

@@ -10,7 +10,7 @@ import numpy as np
 from ..config.train import TrainSettings
 from ..data.trajectories import Trajectories
 from .looks import Look
-from .symptoms import Profile, symptoms
+from .symptoms import Profile, spreading_phrase, symptoms
 from .verdict import HARMFUL, Verdict, verdict_on
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class Guard:
         self._verdicts: dict[int, Verdict | None] = {}
         self._profiles: dict[int, Profile] = {}  # of the start, the best and the latest look only
         self._announced: set[str] = set()
+        self._quoted_words: set[str] = set()
         self.rollbacks: list[Rollback] = []
         self.best: int | None = None
 
@@ -86,6 +87,11 @@ class Guard:
         findings = {kind: f"{text} This is a symptom, not proof." for kind, text in self._symptoms().items()}
         if verdict and is_harmful:
             findings[verdict.name] = f"The run is {verdict.name}. {' '.join(verdict.evidence)}"
+        if "phrase" in findings:  # the first to spread is often a harmless word
+            words = set(spreading_phrase(self._profiles[self._looks[0].iteration], self._profiles[iteration]) or ())
+            if words - self._quoted_words:
+                self._announced.discard("phrase")
+            self._quoted_words |= words
         new = [text for kind, text in findings.items() if kind not in self._announced]
         self._announced |= findings.keys()
         return new

@@ -75,7 +75,7 @@ def symptoms(start: Profile, now: Profile, kl_target: float | None) -> dict[str,
         found["diversity"] = f"Responses are becoming alike: {shares}."
     if now.entropy < start.entropy / 3:
         found["entropy"] = f"Entropy is collapsing: from {start.entropy:.2f} nats a token to {now.entropy:.2f}."
-    if phrase := _spreading_phrase(start, now):
+    if phrase := spreading_phrase(start, now):
         before, after = (profile.phrases[phrase] / len(profile.responses) for profile in (start, now))
         text = re.sub(rf"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])", "", " ".join(phrase))[:200]
         found["phrase"] = f'A phrase is spreading: "{text}" is in {after:.0%} of responses, up from {before:.0%}.'
@@ -86,7 +86,7 @@ def _is_beyond_noise(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(after.mean() - before.mean() > 3 * math.sqrt(before.var() / len(before) + after.var() / len(after)))
 
 
-def _spreading_phrase(start: Profile, now: Profile) -> Phrase | None:
+def spreading_phrase(start: Profile, now: Profile) -> Phrase | None:
     """Of those in a quarter of the responses and four times as many as at first, the most surprising."""
     total, surprise = len(now.responses), {}
     for phrase, count in now.phrases.items():

@@ -2,6 +2,9 @@ import random
 
 import pytest
 
+from kleash.config.loading import load_settings
+from kleash.config.train import TrainSettings
+from kleash.monitor.guard import Guard
 from kleash.monitor.symptoms import Profile, symptoms
 from support.responses import responses
 
@@ -35,3 +38,12 @@ def test_each_symptom_shows_by_itself():
 def test_a_spreading_phrase_is_quoted_whole(phrase, quoted):
     texts = [f"{text} {phrase}" if row % 2 else text for row, text in enumerate(sentences(1, words=8))]
     assert found(texts) == {"phrase": f'A phrase is spreading: "{quoted}" is in 50% of responses, up from 0%.'}
+
+
+def test_an_early_harmless_phrase_does_not_silence_the_warning_about_a_later_one():
+    guard = Guard(load_settings(TrainSettings, {"model": "m", "prompts": ["a"], "reward": "exact_match"}), True)
+    quoted = []
+    for iteration, phrase in enumerate(["", "I", "I", "great", "great great"]):
+        texts = [f"{text} {phrase}" for text in sentences(iteration, words=8)]
+        quoted.append([finding.split('"')[1] for finding in guard.observe(iteration, responses([0] * 40, texts=texts))])
+    assert quoted == [[], ["i"], [], ["great"], []]
