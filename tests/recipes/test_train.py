@@ -130,7 +130,10 @@ def test_a_run_that_cannot_learn_fails_and_says_why(task, tmp_path, score, cause
 
 def test_beta_adapts_toward_its_target(task, tmp_path):
     run = train(task, out=tmp_path, iterations=6, kl={"beta": 0.01, "target": 0.01, "horizon": 16})
-    assert [line["kl/beta"] for line in run.metrics] == pytest.approx([0.01, *(0.008 * 1.2**n for n in range(5))])
+    betas, kls = ([line[tag] for line in run.metrics] for tag in ("kl/beta", "rollout/kl"))
+    factors = [min(max(kl / 0.01, 0.8), 1.2) for kl in kls[:-1]]
+    assert betas == pytest.approx([0.01 * math.prod(factors[:done]) for done in range(6)])
+    assert {0.8, 1.2} <= set(factors)
 
 
 EFFECTIVE = {
