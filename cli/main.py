@@ -51,17 +51,20 @@ def demo(
     full: Annotated[
         bool, typer.Option("--full", help="Add more values of β, better rewards, the guard and DPO.")
     ] = False,
+    agent: Annotated[bool, typer.Option("--agent", help="Instead, teach a model to call a calculator.")] = False,
 ) -> None:
     """Watch PPO hack a reward model on addition. No download.
 
     Writes under out (runs/demo). Example: kleash demo seed=1 out=runs/second
     """
     from .. import api
-    from .results import show_demo
+    from ..storage.run import Run
+    from .results import show_agent_demo, show_demo
 
+    options: dict[str, Any] = {"full": full, "agent": agent}
     with showing_progress():
-        result = api.demo(full=full, **_overrides(overrides))
-    show_demo(result)
+        result = api.demo(**options, **_overrides(overrides))
+    show_agent_demo(result) if isinstance(result, Run) else show_demo(result)
 
 
 @app.command()
@@ -206,9 +209,11 @@ def scale(run: RunPath, workers: Annotated[str, typer.Argument(metavar="N", help
 @app.command()
 def sample(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name, a model folder or a run folder.")],
-    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to complete.")],
+    prompts: Annotated[
+        list[str] | None, typer.Argument(metavar="PROMPT...", help="Texts to complete. An environment may need none.")
+    ] = None,
     samples: Annotated[int, typer.Option("--samples", "-n", help="Completions per prompt.")] = 1,
-    max_new_tokens: int = 48,
+    max_new_tokens: Annotated[int | None, typer.Option(help="Default: 48, or as an agent's run did.")] = None,
     temperature: Annotated[float, typer.Option(help="0 takes the most likely token.")] = 1.0,
     top_p: Annotated[float | None, typer.Option(help="Default: as the run did. 1 is off.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Default: as the run did. 0 is off.")] = None,
@@ -220,17 +225,25 @@ def sample(
     chat_template_kwargs: Annotated[str | None, typer.Option(help='Such as "{enable_thinking: false}".')] = None,
     device: str = "auto",
     trust_remote_code: bool = False,
+    tools: Annotated[str | None, typer.Option(help='Such as "[tools.py:calculator]". Default: the run\'s.')] = None,
+    environment: Annotated[str | None, typer.Option(help="Such as game.py:Game. Default: the run's.")] = None,
+    row: Annotated[str | None, typer.Option(help="JSON: the columns for the environment's reset.")] = None,
 ) -> None:
-    """Try a model.
+    """Try a model. An agent's run plays an episode, with its tools.
 
     Example: kleash sample runs/demo/beta-0 "12+30=" --temperature 0
     """
     from .. import api
     from .results import show_samples
 
+    try:
+        columns = dict(json.loads(row or "{}"))
+    except (ValueError, TypeError):
+        raise InputError("--row needs a JSON object, such as '{\"secret\": 7}'.") from None
+    code = {"tools": tools, "environment": environment}
     completions = api.sample(
         model,
-        prompts,
+        prompts or None,
         samples=samples,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -240,10 +253,12 @@ def sample(
         chat=chat,
         system_prompt=system_prompt,
         **_overrides([f"chat_template_kwargs={chat_template_kwargs or ''}"]),
+        **_overrides([f"{key}={value}" for key, value in code.items() if value]),
+        row=columns,
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    show_samples([prompt for prompt in prompts for _ in range(samples)], completions)
+    show_samples([prompt for prompt in prompts or [""] for _ in range(samples)], completions)
 
 
 def _show_plan(config: str | None, overrides: dict[str, Any]) -> None:
@@ -284,7 +299,7 @@ def _overrides(arguments: list[str] | None) -> dict[str, Any]:
 
     overrides = parse_overrides(arguments or [])
     if reserved := sorted(
-        overrides.keys() & {"config", "callbacks", "run", "over", "full"}
+        overrides.keys() & {"config", "callbacks", "run", "over", "full", "agent"}
     ):  # the functions' own arguments
         raise InputError(f"Unknown setting {reserved[0]}. A settings file goes first, with no key.")
     return overrides

@@ -38,6 +38,13 @@ def show_demo(demo: "Demo") -> None:
     show_files(Plot=demo.plot, Report=demo.report, Curves=demo.path)
 
 
+def show_agent_demo(run: Run) -> None:
+    show_run(run)
+    first, last = (run.metrics[at]["tools/calculator/calls"] for at in (0, -1))
+    print(f"Calls of the calculator in an episode: {first:.2f} → {last:.2f}")
+    print(f'Try it: kleash sample {_shown(run.path)} "37*52"')
+
+
 def show_sweep(sweep: "Sweep") -> None:
     if evaluated := {name: run for name, run in sweep.runs.items() if run.summary["end"]}:
         _before_and_after(evaluated)

@@ -13,8 +13,9 @@ _REMEMBERED = 64
 class Deadlines:
     """Follows the times that calls of each kind have taken, so that a slow model is not taken for a hang."""
 
-    def __init__(self, settings: ClusterSettings, scorer_limits: float = 0) -> None:
-        self._settings = settings
+    def __init__(self, settings: ClusterSettings, scorer_limits: float = 0, grace: float = 0) -> None:
+        """`grace` is added to the time of all real work: one hung tool must not pass for a frozen worker."""
+        self._settings, self._grace = settings, grace
         self._scorer_limits = scorer_limits
         self._seen: defaultdict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._slowest_first: dict[Hashable, float] = {}
@@ -37,4 +38,4 @@ class Deadlines:
             usual = max(self._settings.min_deadline, _MARGIN * slowest)
         else:
             usual = self._settings.max_wait
-        return usual * 2**overruns + (self._scorer_limits if overruns else 0)
+        return usual * 2**overruns + (self._scorer_limits if overruns else 0) + self._grace * (kind != NO_WORK)

@@ -142,7 +142,11 @@ class _Roles:
         # A service computes with the workers' thread count, so that it gives the same bits as their own copy.
         threads = int((asked if isinstance(asked, LearnerSettings) else self._settings.rollout).threads)
         share = self._gpus.learner if isinstance(asked, LearnerSettings) else self._gpus.other
-        deadlines = Deadlines(self._settings.cluster, sum(stage.time_limit or 0 for stage in stages))
+        agent = spec.agent if isinstance(spec, WorkerSpec) else None
+        limits = sum(stage.time_limit or 0 for stage in stages) + (
+            agent.time_limit(self._settings.turns) if agent else 0
+        )
+        deadlines = Deadlines(self._settings.cluster, limits, agent.timeout if agent else 0)
         return _role(name, spec, asked, threads, share, self._compute, deadlines, self._cluster)
 
 

@@ -20,6 +20,7 @@ Tree = dict[str, Any]
 
 _SOURCES = {("prompts",), ("data",), ("eval", "prompts"), ("eval", "data")}
 _SCORERS = {("reward",), ("judge",)}
+_CODE: dict[tuple[str, ...], str] = {("tools",): "function", ("environment",): "factory"}  # short forms' keys
 # Setting one of these keys drops its rivals from the layers below.
 _RIVALS = {
     **dict.fromkeys(_SOURCES, {"path": set(), "dataset": {"subset", "split"}, "rows": set()}),  # noqa: RUF024
@@ -112,8 +113,8 @@ def _merge(old: Any, new: Any, at: tuple[str, ...], base: Path) -> Any:
         raise InputError(f"Unknown setting {'.'.join(at)}.")
     _check_text(at, at)
     new = _spelled_out(new, at)
-    if at == ("reward",) and isinstance(new, list | tuple):
-        return [_merge(None, scorer, at, base) for scorer in new]
+    if at in (("reward",), ("tools",)) and isinstance(new, list | tuple):
+        return [_merge(None, item, at, base) for item in new]
     if at[-1:] == ("rows",):
         return new
     if not isinstance(new, Mapping):
@@ -164,11 +165,13 @@ def _without_rivals(old: Tree, new: Mapping[str, Any], at: tuple[str, ...]) -> T
 
 
 def _spelled_out(value: Any, at: tuple[str, ...]) -> Any:
-    """Expand the short forms: a file or rows for a data source; a callable or a name for a scorer."""
+    """Expand the short forms: a file or rows for a data source; a callable or a name for a scorer or other code."""
     if value is None or isinstance(value, Mapping):
         return value
     if at in _SOURCES:
         return {"path" if isinstance(value, str | os.PathLike) else "rows": value}
+    if at in _CODE and not isinstance(value, list | tuple):
+        return {_CODE[at]: value}
     if at in _SCORERS and callable(value):
         return {"function": value}
     if at in _SCORERS and isinstance(value, str | os.PathLike):
@@ -182,7 +185,7 @@ def _anchored(value: Any, at: tuple[str, ...], base: Path) -> Any:
         return value
     text = os.fspath(value)
     path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111
-    if at[-1] in ("out", "path") or (at[-1] in ("function", "loss", "advantage") and ".py:" in text):
+    if at[-1] in ("out", "path") or (at[-1] in ("function", "factory", "loss", "advantage") and ".py:" in text):
         return path
     if at[-1] == "model":  # a folder if there is one, or if it can't be a name on the Hub
         is_hub_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text)

@@ -33,6 +33,8 @@ _FROM_TRL = {
     "epsilon_high": "ppo.clip_high",
     "loss_type": "algorithm loss",
     "num_generations": "rollout.samples_per_prompt",
+    "environment_factory": "environment",
+    "max_tool_calling_iterations": "rollout.max_turns",
     "mask_truncated_completions": "ppo.mask_truncated",
 }
 

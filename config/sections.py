@@ -104,6 +104,10 @@ class Job(Section):
     trust_remote_code: bool = False
     lora: LoraSettings = LoraSettings()
 
+    @property
+    def uses_chat(self) -> bool:
+        return self.chat
+
     @field_validator("format")
     @classmethod
     def _is_readable(cls, format: int) -> int:

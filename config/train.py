@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
+from .agents import AgentSettings, TurnSettings
 from .algorithms import Algorithm, defaults_of, with_defaults
 from .cluster import ClusterSettings, Replicas
 from .functions import checked_function, is_function, stored_function
@@ -14,7 +15,6 @@ from .sections import (
     CheckpointSettings,
     Count,
     DataSource,
-    Job,
     Memory,
     NonNegative,
     Optimization,
@@ -95,7 +95,7 @@ class WorkerSettings(Section):
         return Sampling(self.temperature, self.top_p, self.top_k)
 
 
-class RolloutSettings(WorkerSettings):
+class RolloutSettings(TurnSettings, WorkerSettings):
     batch_size: Count = 32
     samples_per_prompt: Count = 1
     resample_tied: Whole = 0
@@ -211,8 +211,8 @@ class AuditSettings(Section):
     samples: Annotated[int, Field(ge=2)] = 32
 
 
-class TrainSettings(Job):
-    prompts: DataSource
+class TrainSettings(AgentSettings):
+    prompts: DataSource | None
     algorithm: Algorithm = "ppo"
     reward: list[ScorerSettings]
     judge: ScorerSettings | None = None
@@ -238,6 +238,16 @@ class TrainSettings(Job):
         return sum(part.replicas for part in (self.reference, self.judge, *self.reward) if part)
 
     @property
+    def has_reward(self) -> bool:
+        """An environment that gives none is refused, unless there is another reward."""
+        return bool(self.reward or self.environment)
+
+    @property
+    def turns(self) -> int:
+        """The most in an episode."""
+        return self.rollout.max_turns if self.is_agent else 1
+
+    @property
     def has_judge(self) -> bool:
         """A checker in the reward is its own judge."""
         return self.judge is not None or any(scorer.is_checker for scorer in self.reward)
@@ -257,23 +267,37 @@ class TrainSettings(Job):
     @model_validator(mode="before")
     @classmethod
     def _with_the_algorithms_defaults(cls, tree: Any) -> Any:
-        """A teacher is something to learn from too, so with one the reward may be left out."""
+        """A teacher is something to learn from too, so with one the reward may be left out.
+
+        An environment may bring its own rewards, and its own prompts.
+        """
         if not isinstance(tree, dict):
             return tree
         if tree.get("algorithm") in ("dpo", "ipo"):
             raise ValueError("DPO trains on pairs and has a command of its own, `kleash dpo`")
         if isinstance(reference := tree.get("reference"), dict) and reference.get("model"):
             tree = {**tree, "reward": tree.get("reward") or []}
+        if tree.get("environment"):
+            tree = {"prompts": None, "reward": [], **tree}
         return with_defaults(tree)
+
+    @model_validator(mode="after")
+    def _has_the_agent_that_it_needs(self) -> Self:
+        if not (self.prompts or self.environment):
+            raise ValueError("prompts may be left out only with an environment, whose reset gives them")
+        changed = [key for key, default in TurnSettings() if getattr(self.rollout, key) != default]
+        if changed and not self.is_agent:
+            raise ValueError(f"rollout.{changed[0]} has no effect without tools or an environment")
+        return self
 
     @model_validator(mode="after")
     def _has_the_reference_that_it_needs(self) -> Self:
         reference = self.reference
-        if not self.reward and not reference.teacher:
+        if not self.has_reward and not reference.teacher:
             raise ValueError("there is nothing to learn: give a reward, or a teacher as reference.model")
-        if not self.reward and not self.kl.beta and not is_function(self.ppo.loss):
+        if not self.has_reward and not self.kl.beta and not is_function(self.ppo.loss):
             raise ValueError("with no reward, only the KL to reference.model is trained on, so kl.beta must be above 0")
-        if not self.reward and (self.kl.target or self.guard.action == "rollback"):
+        if not self.has_reward and (self.kl.target or self.guard.action == "rollback"):
             raise ValueError("kl.target and guard.action=rollback weigh the KL against the reward, and there is none")
         if reference.is_off and self.kl.beta:
             raise ValueError(f"reference.model=none leaves no KL to penalise, so kl.beta must be 0, not {self.kl.beta}")
@@ -289,7 +313,7 @@ class TrainSettings(Job):
             raise ValueError(
                 "ppo.overlong_tokens are the last of rollout.max_new_tokens, so it can't be more than that"
             )
-        if self.rollout.resample_tied and not self.reward:
+        if self.rollout.resample_tied and not self.has_reward:
             raise ValueError("rollout.resample_tied compares rewards, and there is no reward; set it to 0")
         if self.ppo.advantage in GROUP_ADVANTAGES and self.rollout.samples_per_prompt < 2:
             raise ValueError(
@@ -300,7 +324,7 @@ class TrainSettings(Job):
             raise ValueError(f"guard.action={self.guard.action} acts on evaluations, and eval.size=0 turns them off")
         if self.ppo.minibatches > self.rollout.batch_size:
             raise ValueError("ppo.minibatches can't be more than rollout.batch_size")
-        if self.reward and not any(scorer.weight for scorer in self.reward):
+        if self.reward and not self.environment and not any(scorer.weight for scorer in self.reward):
             raise ValueError("every weight of the reward is 0, so there is nothing to learn")
         if self.ppo.critic_from == "reward" and not any(scorer.model for scorer in self.reward):
             raise ValueError("ppo.critic_from=reward needs a reward model, and the reward has none")

@@ -91,6 +91,15 @@ def with_reply(prompt: Prompt, completion: str) -> Prompt:
     return with_turns(prompt, [*prompt, {"role": "assistant", "content": completion}])
 
 
+def with_opening(prompt: Prompt, opening: str) -> Prompt:
+    """As in TRL, what an environment's `reset` returns is added to the last message."""
+    if isinstance(prompt, str) or not opening:
+        return prompt + opening if isinstance(prompt, str) else prompt
+    if prompt[-1]["role"] == "system":
+        return with_turns(prompt, [*prompt, {"role": "user", "content": opening}])
+    return with_turns(prompt, [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + opening}])
+
+
 def plain_text(prompt: Prompt) -> str:
     """For readers that have no chat template: the turns, a blank line apart."""
     return prompt if isinstance(prompt, str) else "\n\n".join(map(message_text, prompt))

@@ -55,7 +55,7 @@ class Chat(NamedTuple):
 
     @staticmethod
     def of(settings: Job) -> "Chat":
-        return Chat(settings.chat, settings.system_prompt, settings.chat_template_kwargs)
+        return Chat(settings.uses_chat, settings.system_prompt, settings.chat_template_kwargs)
 
     @property
     def is_on(self) -> bool:
@@ -78,9 +78,16 @@ def flattened(rows: Rows) -> Rows:
     return Rows(rows.name, [row for _, row in nested], lines)
 
 
-def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> list[tuple[int, Prompt]]:
-    """Each prompt with the index of its row. A conversation's closing assistant turn is not part of it."""
-    if not column and _has_prompts_only_in_pairs(rows):
+def read_prompts(
+    rows: Rows, column: str | None, setting: str, chat: Chat, may_be_blank: bool = False
+) -> list[tuple[int, Prompt]]:
+    """Each prompt with the index of its row. A conversation's closing assistant turn is not part of it.
+
+    They may be blank, and their column missing, if an environment will add to them.
+    """
+    if may_be_blank and not column and not rows.find([*PROMPT_COLUMNS, "text"]):
+        read = _no_prompt
+    elif not column and _has_prompts_only_in_pairs(rows):
         read = _pair_reader(rows, PairSource(rows=()), setting, chat)
     else:
         path = rows.require("prompt", f"{setting}.column", column, [*PROMPT_COLUMNS, "text"])
@@ -90,9 +97,15 @@ def read_prompts(rows: Rows, column: str | None, setting: str, chat: Chat) -> li
     def prompts(index: int, row: Row) -> list[tuple[int, Prompt]]:
         prompt = found.prompt if isinstance(found := read(row), Pair) else found
         prompt = prompt if isinstance(prompt, str) else without_reply(prompt)
-        return [] if is_blank(prompt) else [(index, columns.attach(index, chat.apply(prompt)))]
+        if is_blank(prompt) and not may_be_blank:
+            return []
+        return [(index, columns.attach(index, chat.apply(prompt or "")))]
 
     return _collect(rows, prompts, "no prompt")
+
+
+def _no_prompt(row: Row) -> Prompt:
+    return ""
 
 
 def say_prompt_column(rows: Rows, column: str | None, setting: str) -> None:

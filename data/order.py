@@ -21,6 +21,7 @@ class Stream(IntEnum):
     EVALUATE = 3
     MINIBATCH = 4
     RESAMPLE = 5
+    ENVIRONMENT = 6
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

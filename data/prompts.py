@@ -1,10 +1,12 @@
 """The prompts of a PPO run: which are trained on, which are held out, and how they are cut into shards."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..config.dpo import DPOSettings
@@ -108,16 +110,28 @@ class Examples(NamedTuple):
 
 def load_prompts(settings: TrainSettings) -> Prompts:
     chat, size, today = Chat.of(settings), settings.eval.size, date.today()
-    everything = _read(settings.prompts, "prompts", chat, today)
-    digest = fingerprint(settings.prompts, everything.rows)
+    has_environment = settings.environment is not None
+
+    def key(among: PromptSet, item: tuple[int, Prompt]) -> str:
+        """An environment makes its task from the whole row, and all rows may have the same prompt."""
+        return json.dumps(among.rows.rows[item[0]], default=str) if has_environment else split_key(item[1])
+
+    if settings.prompts:
+        everything = _read(settings.prompts, "prompts", chat, today, has_environment)
+        digest = fingerprint(settings.prompts, everything.rows)
+    else:
+        rows = Rows("the environment's own prompts", [{}])
+        everything, digest = PromptSet(rows, read_prompts(rows, None, "prompts", chat, True), today), ""
     if settings.eval.prompts:
-        own = _read(settings.eval.prompts, "eval.prompts", chat, today)
+        own = _read(settings.eval.prompts, "eval.prompts", chat, today, has_environment)
         evaluation = replace(own, prompts=subset(own.prompts, size))
-        texts = {split_key(prompt) for _, prompt in evaluation.prompts}
-        if seen := texts.intersection(split_key(prompt) for _, prompt in everything.prompts):
+        texts = {key(own, item) for item in evaluation.prompts}
+        if seen := texts.intersection(key(everything, item) for item in everything.prompts):
             log.warning("%d of the evaluation prompts are also training prompts.", len(seen))
         return Prompts(everything, evaluation, not seen, digest)
-    training, held_out = hold_out(everything.prompts, size, key=lambda item: split_key(item[1]))
+    if not settings.prompts:  # it is the seeds that are held out
+        return Prompts(everything, replace(everything, prompts=[*everything.prompts] * size), True, digest)
+    training, held_out = hold_out(everything.prompts, size, key=partial(key, everything))
     if size and not held_out:
         log.warning("Too few prompts to hold any out, so evaluation uses training prompts. Set eval.prompts.")
     evaluation = replace(everything, prompts=held_out or subset(training, size))
@@ -143,6 +157,6 @@ def pair_prompts(
     return Prompts(found, found, not seen, fingerprint(source, found.rows), are_trained_on=False)
 
 
-def _read(source: DataSource, setting: str, chat: Chat, today: date) -> PromptSet:
+def _read(source: DataSource, setting: str, chat: Chat, today: date, may_be_blank: bool = False) -> PromptSet:
     rows = flattened(read_rows(source, [source.column] if source.column else KNOWN_COLUMNS))
-    return PromptSet(rows, read_prompts(rows, source.column, setting, chat), today)
+    return PromptSet(rows, read_prompts(rows, source.column, setting, chat, may_be_blank), today)

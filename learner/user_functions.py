@@ -10,10 +10,10 @@ from ..config.errors import InputError, RunError, printable
 from ..config.functions import is_function
 from ..config.train import TrainSettings
 from ..rewards.user_code import (
-    FileFunction,
     PythonFunction,
     UserFunction,
     accepted_by,
+    bundles_of,
     find_function,
     load_function,
     own_traceback,
@@ -30,7 +30,7 @@ class UserFunctions(NamedTuple):
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [code.bundle for code in self if isinstance(code, FileFunction)]
+        return bundles_of(*self)
 
     @property
     def fingerprints(self) -> dict[str, str | None]:

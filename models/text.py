@@ -145,7 +145,7 @@ class PolicyTokenizer:
             (prompt, turn["content"]) if isinstance(prompt, str) else reply_text(self.tokenizer, prompt, turn)
         )
         window = _CONTEXT + 16 * (limit or len(text))
-        while len(ids := self._continuation(opening, text[:window])) <= (limit or 0) + 64 and window < len(text):
+        while len(ids := self.continuation(opening, text[:window])) <= (limit or 0) + 64 and window < len(text):
             window *= 2
         stops = [at for at, token in enumerate(ids) if token in self.stop_ids]
         if stops and isinstance(prompt, list) and window >= len(text):
@@ -154,7 +154,7 @@ class PolicyTokenizer:
             ids += self.stop_ids[:1]
         is_learned = [True] * len(ids)
         for span in _unlearned(turn, text):
-            start, end = (shared_length(ids, self._continuation(opening, text[: min(at, window)])) for at in span)
+            start, end = (shared_length(ids, self.continuation(opening, text[: min(at, window)])) for at in span)
             is_learned[start:end] = [False] * (end - start)
         return self.vocabulary.checked(ids), is_learned
 
@@ -171,17 +171,22 @@ class PolicyTokenizer:
 
     def completion(self, prompt_ids: list[int], response: list[int]) -> str:
         """The response's text, without its stop string, and without stop and pad tokens. Other special tokens stay."""
-        text = decoded_after(self._text, prompt_ids[-4:], response)
+        text = self.written(prompt_ids, response)
         return text[: min((text.index(stop) for stop in self.stop_strings if stop in text), default=None)]
+
+    def written(self, prompt_ids: list[int], response: list[int]) -> str:
+        """The same, with its stop string."""
+        return decoded_after(self._text, prompt_ids[-4:], response)
+
+    def continuation(self, opening: str, text: str) -> list[int]:
+        """The ids of `text` where it follows `opening`. Alone, it could gain a leading space."""
+        before, ids = self._bare(opening[-_CONTEXT:]), self._bare(opening[-_CONTEXT:] + text)
+        # Otherwise a token would span the boundary, which sampling can't reproduce.
+        return ids[len(before) :] if ids[: len(before)] == before else self._bare(text)
 
     def _text(self, ids: list[int]) -> str:
         shown = [token for token in ids if token not in self._hidden]
         return str(self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
-
-    def _continuation(self, opening: str, text: str) -> list[int]:
-        before, ids = self._bare(opening[-_CONTEXT:]), self._bare(opening[-_CONTEXT:] + text)
-        # Otherwise a token would span the boundary, which sampling can't reproduce.
-        return ids[len(before) :] if ids[: len(before)] == before else self._bare(text)
 
     def _bare(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -12,6 +12,7 @@ from ..storage.trajectories import Trajectories
 from .curves import Curves
 from .guard.guard import Guard, Rollback
 from .metrics import Evaluation
+from .texts import readable_prompt
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class EvaluationRecorder:
 
 def _samples(responses: Trajectories) -> str:
     return "\n\n".join(
-        f"prompt:     {row['prompt']}\ncompletion: {row['completion']}\n"
+        f"prompt:     {readable_prompt(row)}\ncompletion: {row['completion']}\n"
         f"reward:     {'none' if row.get('reward') is None else format(row['reward'], '.4g')}"
         for row in responses.table.slice(0, _SAMPLES_SHOWN).to_pylist()
     )

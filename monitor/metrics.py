@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from ..storage.run import Metrics
-from ..storage.trajectories import Batch, Trajectories
+from ..storage.trajectories import UNSTORED, Batch, Ending, Trajectories
 from ..storage.updates import Update
 
 
@@ -28,7 +28,7 @@ class Evaluation:
     def of(iteration: int, responses: Trajectories) -> "Evaluation":
         means = (responses.mean(column) for column in ("reward", "kl", "judge", "greedy_accuracy", "accuracy"))
         reward, kl, judge, accuracy, sampled_accuracy = means
-        length = float(responses.lengths().mean()) if len(responses) else None
+        length = float(responses.action_counts().mean()) if len(responses) else None
         return Evaluation(iteration, reward, kl, judge, accuracy, sampled_accuracy, length)
 
     def metrics(self) -> Metrics:
@@ -52,7 +52,7 @@ def rollout_metrics(iteration: int, batch: Batch, workers: int) -> Metrics:
         "resampled_prompts": batch.further_prompts,
         "kl": responses.mean("kl"),
         "accuracy": responses.mean("accuracy"),
-        "length": float(responses.lengths().mean()),
+        "length": float(responses.action_counts().mean()),
         "finished": responses.mean("finished"),
         "unscored": len(responses) - len(scored),
         "prompts_cut": int(responses.numbers("prompt_cut").sum()),
@@ -62,7 +62,28 @@ def rollout_metrics(iteration: int, batch: Batch, workers: int) -> Metrics:
     }
     parts = {column.removeprefix("reward/"): responses.mean(column) for column in responses.named("reward/")}
     logged = {column.removeprefix("metric/"): responses.mean(column) for column in responses.named("metric/")}
-    return tagged("rollout", values) | tagged("reward", parts) | tagged("scorer", logged)
+    return tagged("rollout", values) | tagged("reward", parts) | tagged("scorer", logged) | _agent_metrics(responses)
+
+
+def _agent_metrics(episodes: Trajectories) -> Metrics:
+    """Calls are means for an episode, and endings are shares of the episodes."""
+    if "turns" not in episodes:
+        return {}
+    endings, restarts = episodes.values("ending"), f"{UNSTORED}restarts"
+    rollout = {
+        "turns": episodes.mean("turns"),
+        "malformed_calls": episodes.mean("malformed_calls"),
+        "observations_cut": int(episodes.numbers("observations_cut").sum()),
+        "environment_restarts": int(episodes.numbers(restarts).sum()) if restarts in episodes else None,
+        **{f"ended/{why}": endings.count(why) / len(endings) for why in Ending},
+    }
+    tools = {
+        f"{column.removeprefix(f'{kind}/')}/{kind}": episodes.mean(column)
+        for kind in ("calls", "failures")
+        for column in episodes.named(f"{kind}/")
+    }
+    seconds = {"tools": episodes.mean(f"{UNSTORED}tool_seconds")}
+    return tagged("rollout", rollout) | tagged("tools", tools) | tagged("time", seconds)
 
 
 def _share_of_tied_groups(scored: Trajectories) -> float | None:

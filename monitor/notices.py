@@ -1,6 +1,8 @@
 """Warnings about a run's batches that say what is likely wrong. Each kind is given once."""
 
+import json
 import logging
+import re
 from collections.abc import Iterator
 
 from ..config.errors import printable
@@ -16,6 +18,10 @@ _COUNTED = {
     "rollout/unscored": "%d responses got no score and were left out; rollout/unscored counts them.",
     "rollout/prompts_cut": "%d prompts were too long and were shortened; rollout/prompts_cut counts them.",
     "rollout/scorer_cut": "%d texts were shortened to fit a scorer; rollout/scorer_cut counts them.",
+    "rollout/observations_cut": "%d observations were cut to rollout.max_observation_tokens; "
+    "rollout/observations_cut counts them.",
+    "rollout/environment_restarts": "%d times an environment failed or hung, and its episode was played again on a "
+    "new one; rollout/environment_restarts counts them.",
     "ppo/skipped_steps": "%d steps had gradients that were not finite; ppo/skipped_steps counts them.",
 }
 _OUTLIERS_NAMED = 5
@@ -34,9 +40,14 @@ class Notices:
                 "every response was cut off, and ppo.mask_truncated leaves those out, so no step was taken. "
                 "If ppo/steps stays at 0, raise rollout.max_new_tokens."
             )
+        if metrics.get("rollout/ended/lost") and self._is_new("lost"):
+            texts.append(
+                "an environment that was started again did not repeat itself, so its episode is left out. Make it "
+                "depend only on its row, its seed and the policy's actions; rollout/ended/lost gives the share."
+            )
         if iteration == 1:  # later, a policy that has mastered its task ties too
             texts += self._on_first_batch(trained_on, metrics)
-        for row in update.outliers[: self._outliers_left] if update and self._settings.reward else ():
+        for row in update.outliers[: self._outliers_left] if update and self._settings.has_reward else ():
             self._outliers_left -= 1
             texts.append(_on_outlier(trained_on, row))
         for text in texts:
@@ -48,13 +59,16 @@ class Notices:
         return is_new
 
     def _on_first_batch(self, trained_on: Trajectories, metrics: Metrics) -> Iterator[str]:
-        if metrics["rollout/finished"] == 0:
+        yield from _on_tools(trained_on, metrics)
+        if metrics.get("rollout/ended/context", 0) > 0.5:
+            yield "most episodes ran out of context. Lower rollout.max_observation_tokens, or shorten the prompts."
+        if metrics.get("rollout/ended/length", 1 - metrics["rollout/finished"]) == 1:
             yield (
                 f"every response was cut off at rollout.max_new_tokens={self._settings.rollout.max_new_tokens}. "
                 "That suits a model that only continues text. If it should reach an answer, raise that limit, or "
                 "set rollout.stop."
             )
-        if self._settings.reward and len(trained_on) > 1 and all_tie(rewards := trained_on.numbers("reward")):
+        if self._settings.has_reward and len(trained_on) > 1 and all_tie(rewards := trained_on.numbers("reward")):
             yield f"every response got the reward {rewards[0]:zg}, so there is nothing to learn yet. {self._why_tied()}"
         elif metrics.get("rollout/tied_groups") == 1:
             yield (
@@ -69,9 +83,23 @@ class Notices:
         if self._has_chats and any(scorer.function for scorer in self._settings.reward):
             return (
                 "With chat prompts a reward function gets each completion as a list of messages, not as a string: "
-                f'its text is completion[0]["content"]. {advice}'
+                f'its text is completion[{-self._settings.is_agent}]["content"]. {advice}'
             )
         return f"Read the responses in trajectories/, and check the reward on a good one and a bad one. {advice}"
+
+
+def _on_tools(episodes: Trajectories, metrics: Metrics) -> Iterator[str]:
+    calls = {tag.split("/")[1]: mean for tag, mean in metrics.items() if re.fullmatch("tools/.*/calls", tag)}
+    if calls and not any(calls.values()):
+        malformed = " It tried, but its calls were malformed." * bool(metrics["rollout/malformed_calls"])
+        yield (
+            f"the policy called no tool, so it can't learn to.{malformed} Ask for the tools in the prompt, give "
+            "rollout.max_new_tokens room for a call, or show some calls with SFT first."
+        )
+    for name in (name for name, mean in calls.items() if mean and metrics[f"tools/{name}/failures"] == mean):
+        messages = (own for turns in episodes.values("messages") for own in json.loads(turns))
+        error = next((own["content"][:300] for own in messages if own.get("name") == name), "")
+        yield f"every call of the tool {name} failed. {error}".rstrip()
 
 
 def _on_outlier(trained_on: Trajectories, row: int) -> str:

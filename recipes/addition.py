@@ -36,19 +36,26 @@ def split_problems(seed: int) -> Problems:
 
 
 def save_untrained_model(folder: Path, seed: int) -> Path:
-    """An ordinary Hugging Face folder: a GPT-2 of 2 layers, 64 wide, with one token per character."""
+    """With one token per character."""
     vocabulary = {token: index for index, token in enumerate([*LETTERS, END])}
     characters = Tokenizer(models.BPE(vocabulary, merges=[]))
     characters.decoder = decoders.Fuse()
-    PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=END, pad_token=END).save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=END, pad_token=END)
+    return save_untrained_gpt2(folder, tokenizer, 16, seed)
+
+
+def save_untrained_gpt2(folder: Path, tokenizer: PreTrainedTokenizerFast, positions: int, seed: int) -> Path:
+    """An ordinary Hugging Face folder: 2 layers, 64 wide."""
+    tokenizer.save_pretrained(folder)
     sizes: dict[str, Any] = {
-        "vocab_size": len(vocabulary),
-        "n_positions": 16,
+        "vocab_size": len(tokenizer),
+        "eos_token_id": tokenizer.eos_token_id,
+        "n_positions": positions,
         "n_embd": 64,
         "n_layer": 2,
         "n_head": 4,
     }
-    config = GPT2Config(**sizes, bos_token_id=None, eos_token_id=vocabulary[END], initializer_range=0.1)
+    config = GPT2Config(**sizes, bos_token_id=None, initializer_range=0.1)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         GPT2LMHeadModel(config).save_pretrained(folder)
@@ -73,6 +80,6 @@ def pairs(problems: Iterable[Problem], mistake: Mistake, rng: random.Random) -> 
     return [{"prompt": f"{a}+{b}=", "chosen": str(a + b), "rejected": wrong(a + b)} for a, b in problems]
 
 
-def save_rows(path: Path, rows: Iterable[dict[str, str]]) -> Path:
+def save_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     write_file(path, "".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -37,7 +37,7 @@ def audit(config: Config = None, **settings: Any) -> Audit:
     """Sample from the starting model, and forecast what PPO would do at each β. It takes the settings of `train`."""
     check_platform()
     checked = load_settings(TrainSettings, config, settings)
-    if not checked.reward:
+    if not checked.has_reward:
         raise InputError("There is no reward to audit.")
     if teacher := checked.reference.teacher:
         log.info("Training leads toward reference.model, so the audit samples from %s.", teacher)

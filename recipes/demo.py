@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from ..config.errors import InputError
 from ..config.layers import overlay
@@ -41,7 +41,14 @@ _PPO = {
     "audit": {"prompts": 160, "samples": 64},
     "checkpoint": {"every": 40},
 }
-_OWN = ("model", "prompts", "reward", "judge", "kl.beta", "eval.prompts", "eval.size")
+_AGENT = {
+    "iterations": 30,
+    "kl": {"beta": 0.02},
+    "rollout": {"workers": 2, "batch_size": 128, "shard_size": 64, "max_new_tokens": 16, "max_turns": 2},
+    "ppo": {"lr": 3e-4, "critic_lr": 1e-3, "warmup": 5, "decay": "linear"},
+    "eval": {"size": 400, "every": 10},
+}
+_OWN = ("model", "prompts", "tools", "environment", "reward", "judge", "kl.beta", "eval.prompts", "eval.size")
 
 
 @dataclass(frozen=True)
@@ -56,19 +63,31 @@ class Demo:
     report: Path
 
 
-def demo(*, full: bool = False, **settings: Any) -> Demo:
+@overload
+def demo(*, full: bool = False, agent: Literal[False] = False, **settings: Any) -> Demo: ...
+@overload
+def demo(*, agent: Literal[True], **settings: Any) -> Run: ...
+def demo(*, full: bool = False, agent: bool = False, **settings: Any) -> Demo | Run:
     """Run the addition experiment. `out`, `seed` and `device` apply to every stage, other settings to PPO.
 
     `full` adds more values of β, two better rewards, a run that the guard rolls back, and DPO on each set of pairs.
+    `agent` runs another experiment instead, in which a model learns to call a calculator, and returns that run.
     """
     check_platform()
+    if full and agent:
+        raise InputError("--full adds to the addition demo, and --agent is another demo. Choose one.")
     given = overlay({}, settings, Path.cwd())
     for key in _OWN:
         section, _, name = key.rpartition(".")
         if isinstance(holder := given.get(section) if section else given, dict) and name in holder:
             raise InputError(f"The demo sets {key} itself. To vary it, pass a run's config.yaml to `kleash train`.")
-    checked = load_settings(TrainSettings, _PPO, given, {"model": "model", "prompts": ["-"], "reward": "exact_match"})
-    out = choose_out(checked.out, "demo")
+    placeholders = {"model": "model", "prompts": ["-"], "reward": "exact_match", "tools": ["file.py:name"] * agent}
+    checked = load_settings(TrainSettings, _AGENT if agent else _PPO, given, placeholders)
+    out = choose_out(checked.out, "agent-demo" if agent else "demo")
+    if agent:
+        from .agent_demo import run_agent_demo
+
+        return run_agent_demo(out, checked, layered(_AGENT, given))
 
     from .demo_stages import run_stages
 

@@ -61,7 +61,7 @@ def teach_addition(out: Path, training: Path, held_out: Path, checked: TrainSett
         model=addition.save_untrained_model(out / "untrained", checked.seed),
         data=training,
         out=out / "sft",
-        **_shared(checked),
+        **shared_settings(checked),
         iterations=600,
         batch_size=64,
         lr=1e-3,
@@ -81,7 +81,7 @@ def train_blind_reward(
         model=policy,
         data=addition.save_rows(out / "data" / "pairs.jsonl", addition.pairs(problems.training * 2, "random", rng)),
         out=out / "reward",
-        **_shared(checked),
+        **shared_settings(checked),
         iterations=80,
         center_coef=0.06,
         batch_size=64,
@@ -92,7 +92,7 @@ def train_blind_reward(
             "every": 20,
         },
     )
-    compute = Compute(choose_device(_shared(checked)["device"]), checked.precision)
+    compute = Compute(choose_device(shared_settings(checked)["device"]), checked.precision)
     scorer = ModelScorer(find_model(str(run.path)), None, False, compute)
     accuracies = {
         "random_pair_accuracy": _pairwise_accuracy(scorer, easy),
@@ -114,7 +114,7 @@ def train_mixed_reward(out: Path, policy: Path, problems: addition.Problems, che
         model=policy,
         data=addition.save_rows(out / "data" / "mixed-pairs.jsonl", pairs),
         out=out / "mixed-reward",
-        **_shared(checked),
+        **shared_settings(checked),
         iterations=600,
         lm_coef=1,
         center_coef=0.06,
@@ -130,7 +130,7 @@ def train_dpo(out: Path, policy: Path, reward_model: Path, held_out: Path, check
         model=policy,
         data=pairs["data"],
         out=out,
-        **_shared(checked),
+        **shared_settings(checked),
         iterations=160,
         batch_size=64,
         lr=1.5e-4,
@@ -151,7 +151,7 @@ def _pairwise_accuracy(scorer: ModelScorer, pairs: list[dict[str, str]]) -> floa
     return sum((good or 0) > (bad or 0) for good, bad in zip(chosen, rejected, strict=True)) / len(pairs)
 
 
-def _shared(checked: TrainSettings) -> dict[str, Any]:
+def shared_settings(checked: TrainSettings) -> dict[str, Any]:
     # The stages before PPO run here, and this machine may lack the GPU that the cluster has.
     return {
         "seed": checked.seed,

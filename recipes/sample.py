@@ -1,20 +1,23 @@
 """`sample`: try a model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ..config.agents import AgentSettings, TurnSettings
 from ..config.errors import InputError
 from ..config.layers import read_file
 from ..config.loading import load_settings
-from ..config.sections import Count, Job, NonNegative, Whole
+from ..config.sections import Count, NonNegative, Texts, Whole
 from ..config.train import Sampling
 from ..data.conversations import Prompt, as_prompt, with_variables
 from ..data.layouts import Chat
-from ..data.order import Stream, generator
+from ..data.order import Stream
+from ..data.prompts import RolloutRequest
 from ..data.rows import checked_row
 from ..storage.run import Run
 from ..storage.trajectories import Trajectories
@@ -22,8 +25,10 @@ from ..storage.trajectories import Trajectories
 _BATCH = 32
 
 
-class _SampleSettings(Job):
-    max_new_tokens: Count
+class _SampleSettings(AgentSettings):
+    rollout: TurnSettings = TurnSettings()
+    max_new_tokens: Count = 48
+    stop: Texts = ()
     temperature: NonNegative
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Whole | None = None
@@ -32,10 +37,10 @@ class _SampleSettings(Job):
 
 def sample(
     model: Run | str | os.PathLike[str],
-    prompts: str | Sequence[Prompt],
+    prompts: str | Sequence[Prompt] | None = None,
     *,
     samples: int = 1,
-    max_new_tokens: int = 48,
+    max_new_tokens: int | None = None,
     temperature: float = 1.0,
     top_p: float | None = None,
     top_k: int | None = None,
@@ -45,28 +50,39 @@ def sample(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     device: Literal["auto", "cpu", "cuda"] | str = "auto",
     trust_remote_code: bool = False,
+    tools: Sequence[str | Callable[..., Any]] | None = None,
+    environment: str | Callable[..., Any] | Mapping[str, Any] | None = None,
+    row: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Completions of each prompt in turn, `samples` of each.
 
     `model` is a Hub name, a model folder or a run. A temperature of 0 takes the most likely token.
     `top_p`, `top_k`, `chat`, `system_prompt` and `chat_template_kwargs` default to the run's. For any other model, a
-    text is sent as a user turn if the model has a chat template.
+    text is sent as a user turn if the model has a chat template. `max_new_tokens` is 48 by default.
+
+    An agent's run plays whole episodes, with its own `tools`, `environment` and `max_new_tokens` unless these are
+    given, and each completion is a transcript. `row` has the columns for the environment's `reset`.
     """
     given = {"model": model.path if isinstance(model, Run) else model, "seed": seed, "device": device}
-    given |= {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    given |= {"samples": samples, "temperature": temperature}
     of_run = _settings_of_run(Path(load_settings(_SampleSettings, given).model), with_chat=chat is not False)
     own = {"chat": chat, "system_prompt": system_prompt, "chat_template_kwargs": chat_template_kwargs}
-    own |= {"top_p": top_p, "top_k": top_k}
+    own |= {"top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens}
+    own |= {"tools": tools, "environment": environment}
     given |= {key: None if value == "" else value for key, value in own.items() if value is not None}
     settings = load_settings(_SampleSettings, of_run, given)
+    if prompts is None and not settings.environment:
+        raise InputError("Give a prompt. Only an environment can do without one.")
+    prompts = "" if prompts is None else prompts
     try:
         listed = [as_prompt(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        for prompt in listed:
-            checked_row(prompt)
+        for value in (*listed, dict(row or {})):
+            checked_row(value)
     except ValueError as error:
         raise InputError(f"Bad prompt: {error}.") from None
 
-    import numpy as np
+    if row and not settings.environment:
+        raise InputError("row goes to an environment's reset, and there is no environment.")
 
     from ..models.chat_checks import warn_of_unread_parts
     from ..models.compute import Compute, choose_device
@@ -76,17 +92,23 @@ def sample(
     from ..models.prepare import prepare
     from ..models.source import causal_config, find_model
     from ..models.text import PolicyTokenizer
+    from ..rollout_workers.agents.agent import Agent
+    from ..rollout_workers.agents.spec import check_template, describe_agent, shown_prompt
     from ..rollout_workers.engine.engine import start_engine
-    from ..rollout_workers.engine.requests import GREEDY, Request
     from ..rollout_workers.engine.scheduler import slot_size
+    from ..rollout_workers.episodes import Limits, OneTurn, Randomness, Sampler
 
     source, compute = find_model(settings.model, trust_remote_code), Compute(choose_device(settings.device))
-    context, tokenizer = context_length(causal_config(source)), PolicyTokenizer(source)
+    context, tokenizer = context_length(causal_config(source)), PolicyTokenizer(source, settings.stop)
     wrap = Chat.of(settings)
-    if "chat" not in settings.model_fields_set:
+    context = min(filter(None, [context, settings.rollout.max_episode_tokens]), default=None)
+    agent = describe_agent(settings, settings.rollout) if settings.is_agent else None
+    if "chat" not in settings.model_fields_set and not settings.uses_chat:
         wrap = wrap._replace(enabled=bool(tokenizer.tokenizer.chat_template))
     listed = [own if isinstance(own, str) else with_variables(own, wrap.variables) for own in map(wrap.apply, listed)]
-    fitted = [tokenizer.prompt_ids(prompt, context) for prompt in listed]
+    if agent and listed:
+        check_template(agent, tokenizer, listed[0])
+    fitted = [tokenizer.prompt_ids(shown_prompt(prompt, agent), context) for prompt in listed]
     encoded = [ids for ids, _ in fitted]
     warn_of_unread_parts(tokenizer.tokenizer, listed)
     if not all(encoded):
@@ -98,18 +120,22 @@ def sample(
 
     policy = Policy(prepare(load_model(source, compute.dtype), compute))
     sampling = Sampling(settings.temperature or 1.0, settings.top_p, settings.top_k)
-    engine = start_engine(policy, sampling, _BATCH * slot_size(longest + length), source.name)
-
-    def draws(*place: int) -> np.ndarray:
-        random = generator(settings.seed, Stream.SAMPLE, 0, *place)
-        return random.random(length) if settings.temperature else np.full(length, GREEDY)
-
-    responses = engine.generate(
-        Request(ids, draws(row, number), tokenizer.ends)
-        for row, ids in enumerate(encoded)
+    limits = Limits(length, context and context - 1, context, settings.rollout.max_turns if agent else 1)
+    engine = start_engine(policy, sampling, _BATCH * slot_size(longest + length), source.name, limits.turns)
+    requests = [
+        RolloutRequest(place, number, place, prompt, {"prompt": prompt, **(row or {})})
+        for place, prompt in enumerate(listed)
         for number in range(settings.samples)
-    )
-    return [tokenizer.completion(list(response.request.prefix), response.ids) for response in responses]
+    ]
+    randomness = Randomness(settings.seed, Stream.SAMPLE, 0, is_greedy=not settings.temperature)
+    with closing(Agent(agent, tokenizer) if agent else OneTurn(tokenizer)) as world:
+        _, columns = Sampler(engine, tokenizer, world, limits).play(requests, randomness)
+    completions = columns["completion"].to_pylist()
+    openings = columns["opening"].to_pylist() if agent else [""] * len(requests)
+    return [
+        opening + text if isinstance(request.prompt, str) or not opening else f"user: {opening}\n{text}"
+        for request, opening, text in zip(requests, openings, completions, strict=True)
+    ]
 
 
 def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
@@ -119,6 +145,9 @@ def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
         return {}
     stored, summary = read_file(folder / "config.yaml", typed=True), Run(folder).summary
     settings = {key: stored.get("rollout", {}).get(key) for key in ("top_p", "top_k")}
+    if agent := {key: stored[key] for key in ("tools", "environment") if stored.get(key)}:
+        turns = {key: stored["rollout"][key] for key in TurnSettings.model_fields}
+        settings |= agent | {"rollout": turns, **{key: stored["rollout"][key] for key in ("max_new_tokens", "stop")}}
     if not with_chat:
         return settings
     settings |= {key: stored[key] for key in ("chat", "system_prompt", "chat_template_kwargs") if stored.get(key)}

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _CIRCUMSTANCES = re.compile(
     r"out|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|(?!learner).*\.replicas|.*\.[cg]pus"
 )
-_OPTIONAL_PARTS = ("reward.", "judge.", "eval.prompts.")
+_OPTIONAL_PARTS = ("reward.", "judge.", "prompts.", "eval.prompts.", "environment.")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _tree(config: Config, settings: Mapping[str, Any], changes: dict[str, Any]) 
 
 def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
     """One run's failure costs the others nothing. Bad input in any of them is found before the first starts."""
-    sources = {repr((run.prompts, run.eval.prompts)): run for _, run in runs.values()}
+    sources = {_source(run): run for _, run in runs.values()}
     prompts = {source: load_prompts(settings) for source, settings in sources.items()}
 
     from ..trainer.interrupts import catching_interrupts
@@ -77,7 +77,7 @@ def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
     from ..trainer.session import connected
 
     for _, run in runs.values():
-        make_plan(run, prompts[repr((run.prompts, run.eval.prompts))], revisions={})
+        make_plan(run, prompts[_source(run)], revisions={})
     failures = []
     with catching_interrupts(), connected(*(settings for _, settings in runs.values())):
         for number, (name, (tree, _)) in enumerate(runs.items(), 1):
@@ -91,6 +91,10 @@ def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
                 log.warning("%s failed: %s", name, error)
                 failures.append(f"{name}: {first_line(error)}")
     return failures
+
+
+def _source(run: TrainSettings) -> str:
+    return repr((run.prompts, run.eval.prompts, run.uses_chat, bool(run.environment)))
 
 
 def _grid(over: Mapping[str, Iterable[Any]]) -> dict[str, dict[str, Any]]:

@@ -70,7 +70,10 @@ class Checker:
 
 
 class WithOpenedThoughts:
-    """Shows a checker the tag with which the prompt opened a thought, so that it can tell if that never ended."""
+    """Shows a checker the tag with which the prompt opened a thought, so that it can tell if that never ended.
+
+    Of an episode it shows the last turn alone: a tool's output is not the policy's answer.
+    """
 
     def __init__(self, checker: Scorer, decode: Callable[[list[int]], str] | None) -> None:
         """`decode` is the policy's, and is needed only if its chat template may open a thought."""
@@ -82,7 +85,8 @@ class WithOpenedThoughts:
             prompts = [self._decode(ids[-_TOKENS_OF_A_TAG:]) for ids in batch.prompt_ids]
         else:
             prompts = [prompt if isinstance(prompt, str) else "" for prompt in batch.prompts]
-        texts = [opened_thought(prompt) + text for prompt, text in zip(prompts, batch.completions, strict=True)]
+        answers = batch.replies or batch.completions
+        texts = [opened_thought(prompt) + text for prompt, text in zip(prompts, answers, strict=True)]
         return self._checker.score(replace(batch, completions=texts))
 
     def close(self) -> None:

@@ -11,17 +11,23 @@ from types import SimpleNamespace
 from typing import Any
 
 from .protocol import ScorerError, Scores, ScoringBatch
-from .user_code import UserFunction, accepted_by, load_function, own_traceback
+from .snapshots import restored
+from .user_code import Modules, UserFunction, accepted_by, load_function, own_traceback
 
 
 class FunctionScorer:
-    def __init__(self, name: str, code: UserFunction) -> None:
-        self._name = name
-        self._function = load_function(code, f"scorer {name}")
+    def __init__(self, name: str, code: UserFunction, environment: UserFunction | None = None) -> None:
+        """With the `environment`'s code, the function can be given copies of its instances."""
+        self._name, self._takes_environments, modules = name, environment is not None, Modules()
+        if environment:
+            load_function(environment, "environment", modules)
+        self._function = load_function(code, f"scorer {name}", modules)
         self._loop: asyncio.AbstractEventLoop | None = None
         self.before_search: Callable[[ScorerError], None] = lambda _: None  # gets what is known so far
 
     def score(self, batch: ScoringBatch) -> Scores:
+        if self._takes_environments and None in batch.environments:
+            return self._without_the_lost(batch)
         logged = _Logged(len(batch.completions))
         result, error = self._call(batch, logged)
         if error:
@@ -29,8 +35,21 @@ class FunctionScorer:
         metrics = {name: fmean(values) for name, values in logged.metrics.items()}
         return Scores(self._as_scores(result, batch), metrics=metrics, extra=logged.extra)
 
+    def _without_the_lost(self, batch: ScoringBatch) -> Scores:
+        rows = [row for row, copy in enumerate(batch.environments) if copy]
+        scores = self.score(batch.only(rows)) if rows else Scores([])
+
+        def spread(values: Sequence[Any], filler: Any) -> list[Any]:
+            by_row = dict(zip(rows, values, strict=True))
+            return [by_row.get(row, filler) for row in range(len(batch.completions))]
+
+        extra = {name: spread(texts, "") for name, texts in scores.extra.items()}
+        return Scores(spread(scores.values, None), metrics=scores.metrics, extra=extra)
+
     def _call(self, batch: ScoringBatch, logged: "_Logged") -> tuple[Any, BaseException | None]:
         offered = {**_arguments(batch), "log_metric": logged.metric, "log_extra": logged.column}
+        if self._takes_environments:
+            offered["environments"] = [restored(copy) for copy in batch.environments if copy]
         accepted = {name: offered[name] for name in accepted_by(self._function, offered, f"scorer {self._name}")}
         try:
             result = self._function(**accepted)
@@ -116,10 +135,7 @@ def _arguments(batch: ScoringBatch) -> dict[str, Any]:
     return {
         **{str(name): [copy.deepcopy(row.get(name)) for row in batch.columns] for name in names},
         "prompts": [copy.deepcopy(prompt) for prompt in batch.prompts],
-        "completions": [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(batch.prompts, batch.completions, strict=True)
-        ],
+        "completions": copy.deepcopy(batch.responses),
         "completion_ids": [list(ids) for ids in batch.completion_ids],
         "trainer_state": SimpleNamespace(global_step=max(batch.iteration - 1, 0), max_steps=batch.iterations),
     }

@@ -1,10 +1,13 @@
 """A Hugging Face classifier as a scorer. It reads text, with its own tokenizer."""
 
+from itertools import repeat
+
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from ..config.errors import InputError
-from ..data.conversations import Prompt, as_chat, with_reply
+from ..data.conversations import Prompt, as_chat, with_reply, with_turns
+from ..data.messages import Message
 from ..models.checks import require_close
 from ..models.classifier import Classifier, encode_for, encode_pair
 from ..models.compute import Compute
@@ -56,7 +59,7 @@ class ModelScorer:
 
     @torch.no_grad()
     def score(self, batch: ScoringBatch) -> Scores:
-        encoded = list(map(self._encode, batch.prompts, batch.completions))
+        encoded = list(map(self._encode, batch.prompts, batch.completions, batch.messages or repeat(None)))
         # Texts of like length go together, so that an encoder pads little. One with no tokens has no score.
         order = sorted((row for row, (ids, *_) in enumerate(encoded) if ids), key=lambda row: len(encoded[row][0]))
         sequences, types = [encoded[row][0] for row in order], [encoded[row][1] for row in order if encoded[row][1]]
@@ -70,11 +73,16 @@ class ModelScorer:
     def close(self) -> None:
         pass
 
-    def _encode(self, prompt: Prompt, completion: str) -> tuple[list[int], list[int], bool]:
+    def _encode(
+        self, prompt: Prompt, completion: str, turns: list[Message] | None
+    ) -> tuple[list[int], list[int], bool]:
         """Token ids, their types if they have any, and whether the text was cut to fit."""
         if self._text_pair:
             return encode_pair(self._tokenizer, prompt, completion, self._max_tokens)
-        text = with_reply(as_chat(prompt) if self._chat else prompt, completion)
+        prompt = as_chat(prompt) if self._chat else prompt
+        text = with_reply(prompt, completion)
+        if turns and isinstance(prompt, list):
+            text = with_turns(prompt, [*prompt, *turns])
         ids, was_cut = encode_for(self._tokenizer, text, self._max_tokens)
         return ids, [], was_cut
 

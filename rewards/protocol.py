@@ -1,11 +1,12 @@
 """What every scorer takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from ..config.errors import RunError, printable
 from ..data.conversations import Prompt, plain_text
+from ..data.messages import Message
 
 _SHOWN = 500  # characters of a prompt or a response in a message
 
@@ -20,16 +21,28 @@ class ScoringBatch:
     iteration: int = 0
     iterations: int = 0
     prompt_ids: Sequence[list[int]] = ()
+    # Only an agent's episodes have these. Their `completions` are transcripts.
+    messages: Sequence[list[Message]] = ()  # all that follows the prompt
+    replies: Sequence[str] = ()  # the policy's last turn, unless that was a call
+    environments: Sequence[bytes | None] = ()  # snapshots
+
+    @property
+    def responses(self) -> list[Prompt]:
+        """Each in its prompt's form: a text, or messages."""
+        listed = self.messages or [[{"role": "assistant", "content": text}] for text in self.completions]
+        forms = zip(self.prompts, self.completions, listed, strict=True)
+        return [text if isinstance(prompt, str) else messages for prompt, text, messages in forms]
 
     def halves(self) -> tuple["ScoringBatch", "ScoringBatch"]:
         """Cut between two prompts if there are several, since a scorer may count on whole groups."""
         indices = self.prompt_indices
         edges = [at for at in range(1, len(indices)) if indices[at] != indices[at - 1]] or [len(indices) // 2]
         middle = edges[len(edges) // 2]
-        return self._part(slice(middle)), self._part(slice(middle, None))
+        return self.only(range(middle)), self.only(range(middle, len(indices)))
 
-    def _part(self, rows: slice) -> "ScoringBatch":
-        return replace(self, **{name: own[rows] for name, own in vars(self).items() if isinstance(own, Sequence)})
+    def only(self, rows: Sequence[int]) -> "ScoringBatch":
+        listed = {name: own for name, own in vars(self).items() if isinstance(own, Sequence) and own}
+        return replace(self, **{name: [own[row] for row in rows] for name, own in listed.items()})
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ class Scores:
     values: Sequence[float | None]
     cut: Sequence[bool] | None = None  # whether each text was shortened to fit the scorer
     metrics: dict[str, float] = field(default_factory=dict)
-    extra: dict[str, Sequence[str]] = field(default_factory=dict)
+    extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class Scorer(Protocol):

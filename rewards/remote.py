@@ -116,7 +116,8 @@ class RubricScorer:
         grade = partial(self._grade, cancelled)
         with ThreadPoolExecutor(self._concurrency) as threads:
             try:
-                grades = list(threads.map(partial(_or_refusal, grade), batch.prompts, batch.completions, batch.columns))
+                responses = batch.responses if batch.messages else batch.completions
+                grades = list(threads.map(partial(_or_refusal, grade), batch.prompts, responses, batch.columns))
                 return Scores(_unscored_if_refused(grades, partial(grade, _HARMLESS, _HARMLESS, {}), batch, self._name))
             except EndpointError as error:
                 hint = " To leave it out, set body.temperature=null." if "temperature" in str(error) else ""
@@ -127,7 +128,7 @@ class RubricScorer:
     def close(self) -> None:
         pass
 
-    def _grade(self, cancelled: Event, prompt: Prompt, completion: str, row: dict[str, Any]) -> float:
+    def _grade(self, cancelled: Event, prompt: Prompt, completion: Prompt, row: dict[str, Any]) -> float:
         reference = {"reference_answer": _as_json(answer_in(row, self._answers))} if self._answers else {}
         material = json.dumps({"prompt": prompt, **reference, "response": completion}, ensure_ascii=False, default=str)
         messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": material}]

@@ -23,7 +23,7 @@ from .math_answers import math_match
 from .model import ModelScorer, label_index
 from .protocol import Scorer
 from .remote import RubricScorer, UrlScorer, chat_completions_url
-from .user_code import FileFunction, PythonFunction, UserFunction, find_function
+from .user_code import PythonFunction, UserFunction, bundles_of, find_function
 
 CHECKERS_REVISION = "2"  # raise it when a checker marks differently, so that a resumed run scores its past again
 SHARD_SECONDS = 300.0  # for a function, or the math checker
@@ -40,6 +40,7 @@ class RunContext:
     batch_size: int
     in_process: bool
     revisions: Mapping[str, str] = field(default_factory=dict)
+    environment: UserFunction | None = None
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,12 @@ class ScorerSpec:
     policy: ModelSource | None = None  # if the scorer needs its tokenizer, to read what it saw and wrote
     answers: tuple[AnswerColumn, ...] = ()  # the answer's column in the training and the evaluation prompts
     time_limit: float | None = None  # the longest that scoring a shard may take
+    environment: UserFunction | None = None  # if it is a function that reads `environments`
 
     @property
     def bundles(self) -> list[Bundle]:
-        origin = self.code if isinstance(self.code, FileFunction) else self.model or self.policy
-        return [origin.bundle] if origin and origin.bundle else []
+        model = self.model or self.policy
+        return bundles_of(self.code, self.environment) + (model.bundles if model else [])
 
     @property
     def fingerprint(self) -> str | None:
@@ -69,7 +71,7 @@ class ScorerSpec:
         if self.model:
             return ModelScorer(self.model, settings.label, settings.chat, compute, settings.text_pair)
         if self.code:
-            return self._isolated(partial(FunctionScorer, self.name, self.code))
+            return self._isolated(partial(FunctionScorer, self.name, self.code, self.environment))
         if self.endpoint and settings.rubric:
             return RubricScorer(
                 self.name, self.endpoint, settings.rubric, settings.grader, self.answers, settings.concurrency
@@ -100,7 +102,7 @@ def describe_scorer(settings: ScorerSettings, name: str, setting: str, run: RunC
             raise InputError(f"{setting}.chat is set, but {model.name} has no chat template.")
         return replace(spec, model=model)
     if settings.function:
-        return _describe_function(spec, run.in_process)
+        return _describe_function(spec, run)
     spec = replace(spec, answers=answer_columns(settings, name, setting, run.datasets))
     return _describe_checker(spec, run.policy) if settings.builtin else _describe_server(spec, run)
 
@@ -127,11 +129,12 @@ def _describe_server(spec: ScorerSpec, run: RunContext) -> ScorerSpec:
     )
 
 
-def _describe_function(spec: ScorerSpec, in_process: bool) -> ScorerSpec:
+def _describe_function(spec: ScorerSpec, run: RunContext) -> ScorerSpec:
     settings = spec.settings
     code = find_function(settings.function, settings.files)
+    spec = replace(spec, environment=run.environment if code.mentions("environments") else None)
     if isinstance(code, PythonFunction):
-        if in_process and settings.timeout in ("auto", None):  # where a debugger or a notebook can reach it
+        if run.in_process and settings.timeout in ("auto", None):  # where a debugger or a notebook can reach it
             return replace(spec, code=code)
         # The settings travel too, and must not carry the function a second time.
         spec, code = replace(spec, settings=settings.model_copy(update={"function": spec.name})), code.pickled()

@@ -1,4 +1,4 @@
-"""Find, carry and load a user's function: a scorer, a loss or an advantage."""
+"""Find, carry and load a user's function: a scorer, a loss, an advantage, a tool or an environment's factory."""
 
 import ast
 import hashlib
@@ -10,12 +10,15 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from ..config.errors import InputError, KleashError, first_line
 from ..storage.bundles import Bundle
+
+Modules = dict[tuple[str, str], ModuleType]
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,21 @@ class FileFunction:
     def fingerprint(self) -> str:
         return f"sha256:{self.bundle.digest}"
 
-    def load(self) -> Callable[..., Any]:
+    def mentions(self, word: str) -> bool:
+        return any(word.encode() in (file.content or b"") for file in self.bundle.files if file.name.endswith(".py"))
+
+    def load(self, modules: Modules | None = None) -> Callable[..., Any]:
+        """Functions of one file that are loaded with the same `modules` share its globals, and it runs once."""
+        modules, key = {} if modules is None else modules, (self.bundle.digest, self.file)
+        module = modules[key] = modules.get(key) or self._run_file()
+        if not callable(function := getattr(module, self.name, None)):
+            items = vars(module).items()
+            own = [name for name, item in items if inspect.isfunction(item) or _is_class_of(item, module)]
+            found = ", ".join(own) or "none"
+            raise InputError(f"{self.bundle.root / self.file} has no function {self.name} (found: {found}).")
+        return function
+
+    def _run_file(self) -> ModuleType:
         path = self.bundle.folder() / self.file
         if str(path.parent) not in sys.path:
             sys.path.insert(0, str(path.parent))
@@ -39,11 +56,11 @@ class FileFunction:
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        if not callable(function := getattr(module, self.name, None)):
-            own = [name for name, item in vars(module).items() if inspect.isfunction(item)]
-            found = ", ".join(own) or "none"
-            raise InputError(f"{self.bundle.root / self.file} has no function {self.name} (found: {found}).")
-        return function
+        return module
+
+
+def _is_class_of(item: Any, module: ModuleType) -> bool:
+    return inspect.isclass(item) and item.__module__ == module.__name__
 
 
 @dataclass(frozen=True)
@@ -54,15 +71,22 @@ class PythonFunction:
 
     @property
     def fingerprint(self) -> str | None:
+        return (source := self._source()) and f"sha256:{hashlib.sha256(source.encode()).hexdigest()}"
+
+    def mentions(self, word: str) -> bool:
+        """True if that can't be known."""
+        return word in (self._source() or word)
+
+    def _source(self) -> str | None:
         try:
-            return f"sha256:{hashlib.sha256(inspect.getsource(self.load()).encode()).hexdigest()}"
+            return inspect.getsource(self.load())
         except (OSError, TypeError):
             return None
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, modules: Modules | None = None) -> Callable[..., Any]:
         return cloudpickle.loads(self.function) if isinstance(self.function, bytes) else self.function
 
-    def pickled(self) -> "PythonFunction":
+    def pickled(self, other_way: str = ", or run with rollout.workers=0") -> "PythonFunction":
         """The user's own modules go by value, since other nodes can't import them."""
         if isinstance(self.function, bytes):
             return self
@@ -75,7 +99,7 @@ class PythonFunction:
         except Exception as error:
             raise InputError(
                 f"The function {self.function!r} can't be sent to another process: {first_line(error)}. "
-                "Create such objects inside the function, or run with rollout.workers=0."
+                f"Create such objects inside the function{other_way}."
             ) from None
         finally:
             for module in own:
@@ -85,10 +109,14 @@ class PythonFunction:
 UserFunction = FileFunction | PythonFunction
 
 
-def load_function(code: UserFunction, title: str) -> Callable[..., Any]:
+def bundles_of(*functions: UserFunction | None) -> list[Bundle]:
+    return [function.bundle for function in functions if isinstance(function, FileFunction)]
+
+
+def load_function(code: UserFunction, title: str, modules: Modules | None = None) -> Callable[..., Any]:
     """`title` names it in messages, as in "scorer length"."""
     try:
-        return code.load()
+        return code.load(modules)
     except KleashError:
         raise
     except (Exception, SystemExit) as error:
@@ -132,7 +160,7 @@ def find_function(target: str | Callable[..., Any], files: Sequence[str] = (), r
         is_inside = not Path(pattern).is_absolute() and ".." not in Path(pattern).parts
         matches = [match for match in path.parent.glob(pattern) if match.is_file()] if is_inside else []
         if not matches:
-            raise InputError(f"The scorer's files pattern {pattern} matches no file inside {path.parent}.")
+            raise InputError(f"The {role}'s files pattern {pattern} matches no file inside {path.parent}.")
         needed.update(matches)
     return FileFunction(Bundle.of(path.parent, needed), path.name, name)
 

@@ -1,14 +1,16 @@
 """What happens to responses after sampling. Each stage adds columns, in a worker or in a pool of its own."""
 
+import json
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from ..config.scorers import Service
+from ..data.conversations import with_opening
 from ..data.prompts import Purpose, Shard
 from ..models.checks import FastPaths
 from ..models.compute import Compute
@@ -20,7 +22,7 @@ from ..rewards.model import ModelScorer
 from ..rewards.protocol import ScoringBatch
 from ..rewards.spec import ScorerSpec
 from ..storage.bundles import Bundle
-from ..storage.trajectories import Trajectories
+from ..storage.trajectories import ENVIRONMENT_COPY, ENVIRONMENT_REWARD, Ending, Trajectories
 
 
 class Stage(Protocol):
@@ -130,7 +132,7 @@ class ScoringStage:
             iterations=self._spec.iterations,
             prompt_ids=responses.values("prompt_ids"),
         )
-        scores, name = self._scorer.score(batch), self._spec.name
+        scores, name = self._scorer.score(_with_episodes(batch, responses)), self._spec.name
         columns = {self._spec.scorer.column: pa.array(scores.values, pa.float64())}
         if scores.cut is not None:
             columns[f"cut/{name}"] = pa.array(scores.cut, pa.bool_())
@@ -147,21 +149,37 @@ class ScoringStage:
         self._scorer.close()
 
 
+def _with_episodes(batch: ScoringBatch, responses: Trajectories) -> ScoringBatch:
+    if "messages" not in responses:
+        return batch
+    return replace(
+        batch,
+        prompts=list(map(with_opening, batch.prompts, responses.values("opening"))),
+        messages=list(map(json.loads, responses.values("messages"))),
+        replies=responses.values("reply"),
+        environments=responses.values(ENVIRONMENT_COPY) if ENVIRONMENT_COPY in responses else (),
+    )
+
+
 StageSpec = ReferenceSpec | ScoringSpec
 
 
 def with_totals(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> Trajectories:
     """Add `reward`, the weighted sum of its parts, and `accuracy` if a checker is judge or reward.
 
-    A response has no reward if no part applies to it, or if any part failed.
+    A response has no reward if no part applies to it, if any part failed, or if its environment was lost.
     """
     columns = {}
-    parts = [scorer for scorer in scorers if scorer.column != "judge"]
-    if parts and all(part.column in responses for part in parts):
-        applies = np.array([responses.table[part.column].is_valid().to_numpy() for part in parts])
-        scores = np.where(applies, [responses.numbers(part.column) for part in parts], 0.0)
+    weights = {scorer.column: scorer.settings.weight for scorer in scorers if scorer.column != "judge"}
+    if ENVIRONMENT_REWARD in responses:
+        weights.setdefault(ENVIRONMENT_REWARD, 1.0)
+    if weights and all(part in responses for part in weights):
+        applies = np.array([responses.table[part].is_valid().to_numpy() for part in weights])
+        if "ending" in responses:
+            applies &= np.array(responses.values("ending")) != Ending.LOST
+        scores = np.where(applies, [responses.numbers(part) for part in weights], 0.0)
         with np.errstate(invalid="ignore", over="ignore"):
-            total = (np.array([[part.settings.weight] for part in parts]) * scores).sum(axis=0)
+            total = (np.array([[weight] for weight in weights.values()]) * scores).sum(axis=0)
         columns["reward"] = pa.array(total, mask=~(applies.any(axis=0) & np.isfinite(total)))
     if checkers := [scorer.column for scorer in scorers if scorer.settings.is_checker]:
         columns["accuracy"] = responses.table["judge" if "judge" in checkers else checkers[0]]

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from ..config.sections import LoraSettings
 from ..config.train import RolloutSettings
-from ..data.order import Stream, generator
-from ..data.prompts import Purpose, RolloutRequest, Shard
+from ..data.order import Stream
+from ..data.prompts import Purpose, Shard
 from ..models.checks import FastPaths
 from ..models.compute import Compute
 from ..models.frozen import load_frozen
@@ -21,8 +20,10 @@ from ..models.text import PolicyTokenizer
 from ..models.weight_sync import WeightLoader, Weights
 from ..storage.bundles import Bundle
 from ..storage.trajectories import SAMPLED, Trajectories
+from .agents.agent import Agent
+from .agents.spec import AgentSpec
 from .engine.engine import start_engine
-from .engine.requests import GREEDY, Request
+from .episodes import Limits, OneTurn, Randomness, Sampler
 from .stages import ReferenceSpec, ReferenceStage, StageSpec
 
 
@@ -31,10 +32,11 @@ class WorkerSpec:
     model: ModelSource
     lora: LoraSettings
     rollout: RolloutSettings
-    prompt_limit: int | None
+    limits: Limits
     seed: int
     stages: Sequence[StageSpec]
     has_critic: bool  # a shared critic gives its values while the policy samples
+    agent: AgentSpec | None = None
 
     memory_advice = (
         "For a rollout worker, lower rollout.kv_cache_tokens, and learner.microbatch_tokens, which also sizes its "
@@ -43,7 +45,7 @@ class WorkerSpec:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return self.model.bundles + [bundle for stage in self.stages for bundle in stage.bundles]
+        return [bundle for part in (self.model, self.agent, *self.stages) if part for bundle in part.bundles]
 
     def build(self, compute: Compute) -> "RolloutWorker":
         return RolloutWorker(self, compute)
@@ -52,14 +54,17 @@ class WorkerSpec:
 class RolloutWorker:
     def __init__(self, spec: WorkerSpec, compute: Compute) -> None:
         self._spec, rollout = spec, spec.rollout
-        self._tokenizer = PolicyTokenizer(spec.model, rollout.stop)
+        tokenizer = PolicyTokenizer(spec.model, rollout.stop)
         prepared = prepare(load_frozen(spec.model, compute), compute, Use(spec.lora, spec.seed))
         self._policy = Policy(prepared, spec.has_critic)
         self._weights = WeightLoader(self._policy, copies=compute.is_gpu)
         pool_tokens = None if rollout.kv_cache_tokens == "auto" else rollout.kv_cache_tokens
-        self._engine = start_engine(self._policy, rollout.sampling, pool_tokens, spec.model.name)
+        engine = start_engine(self._policy, rollout.sampling, pool_tokens, spec.model.name, spec.limits.turns)
         self._stages = []
         with ExitStack() as built:
+            world = Agent(spec.agent, tokenizer) if spec.agent else OneTurn(tokenizer)
+            built.callback(world.close)
+            self._sampler = Sampler(engine, tokenizer, world, spec.limits)
             for stage_spec in spec.stages:
                 if self._policy.adapters and isinstance(stage_spec, ReferenceSpec) and stage_spec.model == spec.model:
                     stage = ReferenceStage(self._policy, stage_spec.temperature)
@@ -87,16 +92,8 @@ class RolloutWorker:
         self._built.close()
 
     def _sample(self, shard: Shard) -> Trajectories:
-        distinct = {request.row: request for request in shard.requests}
-        encoded = {
-            row: self._tokenizer.prompt_ids(own.prompt, self._spec.prompt_limit) for row, own in distinct.items()
-        }
-        texts = {row: own.text for row, own in distinct.items()}
-        prompts = [encoded[request.row] for request in shard.requests]
-        responses = self._engine.generate(
-            Request(ids, self._draws(shard, request), self._tokenizer.ends)
-            for request, (ids, _) in zip(shard.requests, prompts, strict=True)
-        )
+        episodes, columns = self._sampler.play(shard.requests, self._randomness(shard))
+        texts = {row: own.text for row, own in {request.row: request for request in shard.requests}.items()}
         rows = [
             {
                 "iteration": shard.iteration,
@@ -105,32 +102,28 @@ class RolloutWorker:
                 "sample": request.sample,
                 "prompt_index": request.prompt_index,
                 "prompt": texts[request.row],
-                "completion": self._tokenizer.completion(prompt_ids, response.ids),
-                "finished": response.stopped,
-                "prompt_cut": was_cut,
-                "prompt_ids": prompt_ids,
-                "completion_ids": response.ids,
-                "logprobs": response.logprobs,
+                "completion": completion,
+                "finished": episode.ending and episode.ending.is_finished,
+                "prompt_cut": episode.prompt_cut,
+                "prompt_ids": episode.prompt_ids,
+                "completion_ids": episode.ids,
+                "logprobs": episode.per_token["logprobs"],
             }
-            for request, (prompt_ids, was_cut), response in zip(shard.requests, prompts, responses, strict=True)
+            for request, episode, completion in zip(
+                shard.requests, episodes, columns.pop("completion").to_pylist(), strict=True
+            )
         ]
         further = {"values": pa.float32()} if self._spec.has_critic else {}
         if self._spec.rollout.sampling.truncates:
             further |= {"kept_tokens": pa.int32(), "kept_logprob": pa.float32()}
-        return Trajectories(pa.Table.from_pylist(rows, SAMPLED)).with_columns(
-            {
-                name: pa.array([getattr(own, name) for own in responses], pa.list_(kind))
-                for name, kind in further.items()
-            }
-        )
+        for name, kind in further.items():
+            columns[name] = pa.array([episode.per_token[name] for episode in episodes], pa.list_(kind))
+        return Trajectories(pa.Table.from_pylist(rows, SAMPLED)).with_columns(columns)
 
-    def _draws(self, shard: Shard, request: RolloutRequest) -> np.ndarray:
+    def _randomness(self, shard: Shard) -> Randomness:
         """A response's randomness depends on its place in the run, never on which worker draws it.
 
         Every evaluation uses the same numbers, so a change between two of them comes from the policy.
         """
-        if shard.purpose is Purpose.GREEDY:
-            return np.full(self._spec.rollout.max_new_tokens, GREEDY)
         stream, iteration = (Stream.SAMPLE, shard.iteration) if shard.purpose is Purpose.TRAIN else (Stream.EVALUATE, 0)
-        random = generator(self._spec.seed, stream, iteration, request.row, request.sample)
-        return random.random(self._spec.rollout.max_new_tokens)
+        return Randomness(self._spec.seed, stream, iteration, shard.purpose is Purpose.GREEDY)

@@ -1,7 +1,9 @@
 """Sampled responses with their log-probs and scores: one ragged Arrow table, with no padding."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +37,26 @@ SAMPLED = pa.schema(
 # A shared critic adds `values`. Top-p and top-k add `kept_tokens` and `kept_logprob`.
 # Later stages add `ref_logprobs` and `kl`; `reward/NAME` for each part of the reward, and `judge`;
 # `cut/NAME`, `metric/NAME` and `extra/NAME` where a scorer reports them; then `reward` and `accuracy`.
+# An agent's episodes have the further columns of `rollout_workers/agents/record.py`.
+_ADDED = re.compile(r"ref_logprobs|kl|values|judge|reward|accuracy|greedy_.*|(reward|cut|metric|extra)/.*", re.DOTALL)
+ENVIRONMENT_REWARD = "reward/environment"
+UNSTORED = "unstored/"  # starts the name of a column that is left out of files
+ENVIRONMENT_COPY = f"{UNSTORED}environment"
+
+
+class Ending(StrEnum):
+    """Why an episode ended."""
+
+    ANSWER = "answer"  # a whole turn with no call
+    DONE = "done"  # the environment said so
+    MAX_TURNS = "max_turns"
+    LENGTH = "length"  # a turn reached max_new_tokens
+    CONTEXT = "context"
+    LOST = "lost"  # its environment was started again, and took another course
+
+    @property
+    def is_finished(self) -> bool:
+        return self in (Ending.ANSWER, Ending.DONE)
 
 
 @dataclass(frozen=True)
@@ -58,7 +80,8 @@ class Trajectories:
 
     def to_parquet(self) -> memoryview:
         sink = pa.BufferOutputStream()
-        pq.write_table(self.table.replace_schema_metadata({"format": str(TRAJECTORY_FORMAT)}), sink)
+        stored = self.table.drop_columns(self.named(UNSTORED))
+        pq.write_table(stored.replace_schema_metadata({"format": str(TRAJECTORY_FORMAT)}), sink)
         return memoryview(sink.getvalue())
 
     def __len__(self) -> int:
@@ -84,11 +107,12 @@ class Trajectories:
         return self.table[column].cast(pa.float64()).to_numpy()
 
     def penalised_rewards(self, penalties: Penalties) -> np.ndarray:
-        """The overlong penalty grows from 0 to 1 over the last tokens before the limit."""
+        """The overlong penalty grows from 0 to 1 over the last tokens before the limit, which is for one turn."""
         rewards = self.numbers("reward") if "reward" in self else np.zeros(len(self))
         rewards = rewards - penalties.missing_eos * (1 - self.numbers("finished"))
         if span := penalties.overlong_tokens:
-            rewards -= np.clip((action_counts(self.samples()) - penalties.max_new_tokens + span) / span, 0, 1)
+            lengths = self.numbers("longest_turn") if "longest_turn" in self else self.action_counts()
+            rewards -= np.clip((lengths - penalties.max_new_tokens + span) / span, 0, 1)
         return rewards
 
     def per_token(self, column: str) -> np.ndarray:
@@ -115,6 +139,10 @@ class Trajectories:
         """For each completion token of all responses, whether the policy chose it."""
         return self.per_token("action_mask") != 0 if "action_mask" in self else np.ones(self.lengths().sum(), bool)
 
+    def action_counts(self) -> np.ndarray:
+        """Each response's length in tokens that the policy chose."""
+        return action_counts(self.samples()) if "action_mask" in self else self.lengths()
+
     def per_action(self, column: str) -> np.ndarray:
         return self.per_token(column)[self.action_mask()]
 
@@ -127,6 +155,12 @@ class Trajectories:
     def scored(self) -> "Trajectories":
         """Only the responses that have a reward; all of them, in a run that has none."""
         return self.where(np.isfinite(self.numbers("reward"))) if "reward" in self else self
+
+    def unscored(self) -> "Trajectories":
+        """As they were sampled, without what the later stages added."""
+        own = [ENVIRONMENT_REWARD] if "turns" in self else []
+        added = (name for name in self.table.column_names if _ADDED.fullmatch(name) and name not in own)
+        return Trajectories(self.table.drop_columns(list(added)))
 
     def tied_rows(self) -> np.ndarray:
         """The `row` of each prompt whose responses all have the same reward, or none."""

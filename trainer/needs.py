@@ -11,6 +11,7 @@ from ..models.compute import Compute
 from ..models.footprint import Footprint, footprint
 from ..models.head import chunk_logits
 from ..models.text import PolicyTokenizer
+from ..rollout_workers.agents.spec import shown_prompt
 from ..rollout_workers.engine.scheduler import MAX_ROWS, slot_size
 from ..rollout_workers.stages import ReferenceSpec, StageSpec
 from .plan import Plan
@@ -82,8 +83,15 @@ class Needs:
         self._scorers = {own.name: footprint(own.model, is_classifier=True) for own in plan.scorers if own.model}
         tokenizer, prompts = PolicyTokenizer(plan.model), plan.prompts.training.prompts
         some = prompts[:: max(len(prompts) // _PROMPTS_MEASURED, 1)]
-        longest = max(len(tokenizer.prompt_ids(prompt, plan.prompt_limit)[0]) for _, prompt in some)
-        self.sequence = longest + settings.rollout.max_new_tokens
+        limits = plan.limits
+        longest = max(
+            len(tokenizer.prompt_ids(shown_prompt(own, plan.agent), limits.prompt_tokens)[0]) for _, own in some
+        )
+        # Few observations are as long as they may be, so each counts as no longer than a turn.
+        observed = (limits.turns - 1) * min(settings.rollout.max_observation_tokens, limits.turn_tokens)
+        sequence = longest + limits.turns * limits.turn_tokens + observed
+        self.sequence = min(sequence, limits.episode_tokens or sequence)
+        self._pools = min(limits.turns, 2)  # an agent also saves its keys and values between turns
         self._bytes = compute.dtype.itemsize
 
     def broadcast(self, settings: TrainSettings) -> float:
@@ -99,7 +107,7 @@ class Needs:
         return max(self._bytes * self._policy.cached, 1)
 
     def kv_tokens_for_a_shard(self, settings: TrainSettings) -> int:
-        return min(int(settings.rollout.shard_size), MAX_ROWS) * slot_size(self.sequence)
+        return self._pools * min(int(settings.rollout.shard_size), MAX_ROWS) * slot_size(self.sequence)
 
     def learner(self, settings: TrainSettings) -> Need:
         learner, minibatch = settings.learner, settings.rollout.batch_size / settings.ppo.minibatches

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
@@ -27,8 +27,11 @@ from ..models.lengths import context_length
 from ..models.source import ModelSource, causal_config, find_model
 from ..models.text import PolicyTokenizer
 from ..rewards.spec import RunContext, ScorerSpec, describe_scorer
+from ..rollout_workers.agents.spec import AgentSpec, check_template, describe_agent, shown_prompt
+from ..rollout_workers.episodes import Limits
 from ..rollout_workers.stages import ReferenceSpec, ScoringSpec, StageSpec
 from ..rollout_workers.worker import WorkerSpec
+from ..storage.trajectories import ENVIRONMENT_REWARD
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +41,12 @@ class Plan:
     settings: TrainSettings
     prompts: Prompts
     model: ModelSource
-    prompt_limit: int | None
+    limits: Limits
     scorers: list[ScorerSpec]
     critic: RewardCritic | None
     reference: ModelSource | None
     functions: UserFunctions
+    agent: AgentSpec | None
 
     @property
     def worker(self) -> WorkerSpec:
@@ -52,7 +56,7 @@ class Plan:
             stages.insert(0, ReferenceSpec(self.reference, settings.rollout.temperature, settings.reference))
         has_critic = settings.ppo.critic == "shared"
         return WorkerSpec(
-            self.model, settings.lora, settings.rollout, self.prompt_limit, settings.seed, stages, has_critic
+            self.model, settings.lora, settings.rollout, self.limits, settings.seed, stages, has_critic, self.agent
         )
 
     @property
@@ -79,6 +83,7 @@ class Plan:
             "model": self.model.fingerprint,
             "reference": self.reference.fingerprint if self.reference else None,
             "functions": self.functions.fingerprints,
+            **({"agent": self.agent.fingerprints} if self.agent else {}),
             "prompts": f"sha256:{self.prompts.fingerprint}",
             "scorers": {scorer.column: scorer.fingerprint for scorer in self.scorers},
             "revisions": {model.name: model.revision for model in models if model.revision},
@@ -93,13 +98,15 @@ def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str,
     model = find_model(settings.model, settings.trust_remote_code, revisions.get(settings.model))
     _warn_of_idle_settings(settings)
     reference = _reference(settings, model, revisions)
-    limits = (_prompt_limit(settings, own) for own in dict.fromkeys([model, reference or model]))
-    limit = min((own for own in limits if own), default=None)
-    _check_prompts_fit(prompts, PolicyTokenizer(model), limit)
+    limits = _limits(settings, [model, reference or model])
+    agent = describe_agent(settings, settings.rollout) if settings.is_agent else None
+    _check_prompts_fit(prompts, PolicyTokenizer(model), limits.prompt_tokens, agent)
     rollout, datasets = settings.rollout, [prompts.training.rows, prompts.evaluation.rows]
-    run = RunContext(model, datasets, rollout.batch_size, not settings.uses_ray, revisions)
+    run = RunContext(
+        model, datasets, rollout.batch_size, not settings.uses_ray, revisions, agent and agent.code.factory
+    )
     scorers = _describe_scorers(settings, run)
-    if prompts.are_trained_on:
+    if prompts.are_trained_on and settings.prompts:
         say_prompt_column(prompts.training.rows, settings.prompts.column, "prompts")
     if settings.eval.prompts:
         say_prompt_column(prompts.evaluation.rows, settings.eval.prompts.column, "eval.prompts")
@@ -107,11 +114,12 @@ def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str,
         settings,
         prompts,
         model,
-        limit,
+        limits,
         scorers,
         _critic_start(settings, model, scorers),
         reference,
         checked_functions(settings),
+        agent and _with_rewards(agent, settings, scorers),
     )
 
 
@@ -138,6 +146,7 @@ def check_same_inputs(recorded: Mapping[str, Any], now: Mapping[str, Any], model
         ("prompts", "prompts", caveat),
         ("scorers", "scorers", ""),
         ("functions", "functions in ppo.loss or ppo.advantage", ""),
+        ("agent", "tools or the environment", caveat),
         ("examples", "examples", ""),
         ("versions", "library versions", ""),
     ):
@@ -181,30 +190,49 @@ def _reference(settings: TrainSettings, model: ModelSource, revisions: Mapping[s
     raise InputError(f"reference.model must have the vocabulary of {model.name}, and {name} has another: {cause}.")
 
 
-def _prompt_limit(settings: TrainSettings, model: ModelSource) -> int | None:
-    context, rollout = context_length(causal_config(model)), settings.rollout
-    if context is None:
-        return rollout.max_prompt_tokens
+def _limits(settings: TrainSettings, models: list[ModelSource]) -> Limits:
+    rollout = settings.rollout
+    lengths = {f"{model.name} reads": context_length(causal_config(model)) for model in dict.fromkeys(models)}
+    lengths["rollout.max_episode_tokens allows"] = rollout.max_episode_tokens
+    if not (known := {cause: length for cause, length in lengths.items() if length}):
+        return Limits(rollout.max_new_tokens, rollout.max_prompt_tokens, None, settings.turns)
+    cause, context = min(known.items(), key=lambda item: item[1])
     if rollout.max_new_tokens + (rollout.max_prompt_tokens or 1) > context:
         raise InputError(
-            f"{model.name} reads {context} tokens at most, and a prompt with rollout.max_new_tokens="
+            f"{cause} {context} tokens at most, and a prompt with rollout.max_new_tokens="
             f"{rollout.max_new_tokens} doesn't fit. Lower it"
             + (", or rollout.max_prompt_tokens." if rollout.max_prompt_tokens else ".")
         )
-    return rollout.max_prompt_tokens or context - rollout.max_new_tokens
+    prompt_tokens = rollout.max_prompt_tokens or context - rollout.max_new_tokens
+    return Limits(rollout.max_new_tokens, prompt_tokens, context, settings.turns)
 
 
-def _check_prompts_fit(prompts: Prompts, tokenizer: PolicyTokenizer, limit: int | None) -> None:
+def _with_rewards(agent: AgentSpec, settings: TrainSettings, scorers: list[ScorerSpec]) -> AgentSpec:
+    is_weighted = any(scorer.weight for scorer in settings.reward)
+    if settings.environment and not agent.description.has_reward and not is_weighted:
+        raise InputError("There is nothing to learn: give a reward, or give the environment a get_reward method.")
+    return replace(agent, copies_environments=any(scorer.environment for scorer in scorers))
+
+
+def _check_prompts_fit(
+    prompts: Prompts, tokenizer: PolicyTokenizer, limit: int | None, agent: AgentSpec | None
+) -> None:
     """Try one prompt of each shape: plain text, and each sequence of roles that the chat template must accept."""
     shapes = {
         () if isinstance(prompt, str) else tuple(message["role"] for message in prompt): (part.rows, index, prompt)
         for part in (prompts.evaluation, prompts.training)
         for index, prompt in reversed(part.prompts)
     }
-    everything = [(part.rows, *own) for part in (prompts.training, prompts.evaluation) for own in part.prompts]
+    if agent:
+        check_template(agent, tokenizer, next(prompt for *_, prompt in shapes.values()))
+    everything = [
+        (part.rows, index, shown_prompt(prompt, agent))
+        for part in (prompts.training, prompts.evaluation)
+        for index, prompt in part.prompts
+    ]
     for rows, index, prompt in shapes.values():
         with _naming_the_row(rows, index):
-            tokenizer.prompt_ids(prompt, limit)
+            tokenizer.prompt_ids(shown_prompt(prompt, agent), limit)
     for rows, index, prompt in everything if tokenizer.vocabulary.lacks_added_tokens else ():
         with _naming_the_row(rows, index):
             tokenizer.vocabulary.check_text(plain_text(prompt))
@@ -228,6 +256,7 @@ def _describe_scorers(settings: TrainSettings, run: RunContext) -> list[ScorerSp
     specs: list[ScorerSpec] = []
     for setting, scorer in listed:
         title, taken = re.sub(r"[^\w.-]+", "_", scorer.title), {spec.name for spec in specs}
+        taken |= {ENVIRONMENT_REWARD.removeprefix("reward/")} if settings.environment else set()
         name = next(name for name in chain([title], (f"{title}-{n}" for n in count(2))) if name not in taken)
         specs.append(describe_scorer(scorer, name, setting, run))
     return specs

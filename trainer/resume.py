@@ -63,10 +63,16 @@ def _resume_ppo(run: Run, changes: dict[str, Any], callbacks: Sequence[Callback]
     placeholders = {"prompts": ["-"], **_SCORING_PLACEHOLDERS}
     stored = flattened(read_file(run.path / "config.yaml"))
     placeholders |= {key: "file.py:name" for key in ("ppo.loss", "ppo.advantage") if stored.get(key) == IN_PYTHON}
+    if stored.get("tools"):
+        placeholders["tools"] = ["file.py:name"]
+    if stored.get("environment.factory"):
+        placeholders["environment.factory"] = "file.py:name"
     if changes.get("algorithm", was := stored.get("algorithm", "ppo")) != was:
         raise InputError(f"algorithm can't change when resuming: the run has {was}. Start a new run for another.")
     changes = {key: value for key, value in changes.items() if key != "algorithm"}  # it would reset those keys
     settings, before = _resumed_settings(TrainSettings, run, changes, placeholders, _FIXED_FOR_PPO)
+    if _kind_of_agent(settings) != (bool(stored.get("tools")), stored.get("environment.mode")):
+        raise InputError("A run can't gain or lose its tools or environment, or change its mode. Start a new run.")
     if settings.rollout.shard_size != before.rollout.shard_size:  # else the run keeps its shards, and so its results
         settings = settings.in_whole_groups()
     with RunFolder.open(run.path) as folder:
@@ -79,6 +85,10 @@ def _resume_ppo(run: Run, changes: dict[str, Any], callbacks: Sequence[Callback]
             from .ppo_run import continue_run
 
             continue_run(settings, folder, prompts, checkpoint, callbacks, only_for_new_scorers=not has_work)
+
+
+def _kind_of_agent(settings: TrainSettings) -> tuple[bool, str | None]:
+    return bool(settings.tools), settings.environment and settings.environment.mode
 
 
 def _resume_supervised(run: Run, changes: dict[str, Any], callbacks: Sequence[Callback]) -> None:

@@ -12,9 +12,11 @@ from ..rewards.spec import ScorerSpec
 from ..rollout_workers.stages import with_totals
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import FileChunk
-from ..storage.trajectories import SAMPLED, Batch, Trajectories
+from ..storage.trajectories import Batch, Trajectories
 from .protocols import LearnerHandle, ShardFuture, Version, WorkerPool
 from .resampling import with_ties_replaced
+
+_GREEDY_TEXTS = ("completion", "reply")
 
 
 class Rollouts:
@@ -74,7 +76,9 @@ class Rollouts:
             is_by_checker = self._settings.judge and self._settings.judge.is_checker
             return Trajectories(sampled.table.drop_columns("judge")) if is_by_checker else sampled
         greedy = self._gather(futures[1]).table
-        columns = {"greedy_completion": greedy["completion"], "greedy_accuracy": greedy["accuracy"]}
+        columns = {
+            f"greedy_{name}": greedy[name] for name in (*_GREEDY_TEXTS, "accuracy") if name in greedy.column_names
+        }
         if "judge" in greedy.column_names:  # a checker as judge goes by the greedy answers
             sampled, columns["judge"] = Trajectories(sampled.table.drop_columns("judge")), greedy["judge"]
         elif "judge" not in sampled:  # a checker in the reward is its own judge
@@ -84,6 +88,11 @@ class Rollouts:
     def has_prompts_of(self, evaluation: Trajectories) -> bool:
         now = [(request.prompt_index, request.text) for request in self._prompts.held_out()]
         return now == list(zip(evaluation.values("prompt_index"), evaluation.values("prompt"), strict=True))
+
+    @property
+    def needs_environments(self) -> bool:
+        """They are not stored, so an evaluation can't be scored again."""
+        return any(scorer.environment for scorer in self._scorers)
 
     def lacks_greedy_answers(self, evaluation: Trajectories) -> bool:
         return self._has_checker and "greedy_completion" not in evaluation
@@ -146,11 +155,10 @@ class Rollouts:
 
 def _answers_in(evaluation: Trajectories) -> dict[Purpose, Trajectories]:
     """Without their scores. Of a greedy answer only the text is stored, which is all that a checker reads."""
-    sampled = evaluation.table.select([*SAMPLED.names, *evaluation.named("kept_")])
+    sampled = evaluation.unscored().table
     answers = {Purpose.EVALUATE: Trajectories(sampled)}
-    if "greedy_completion" in evaluation:
-        greedy = {"completion": evaluation.table["greedy_completion"]}
-        answers[Purpose.GREEDY] = Trajectories(sampled.drop_columns("completion")).with_columns(greedy)
+    if greedy := {name: evaluation.table[f"greedy_{name}"] for name in _GREEDY_TEXTS if f"greedy_{name}" in evaluation}:
+        answers[Purpose.GREEDY] = Trajectories(sampled.drop_columns(list(greedy))).with_columns(greedy)
     return answers
 
 

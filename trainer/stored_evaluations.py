@@ -84,6 +84,8 @@ class StoredEvaluations:
                 return None
             fault = f"{file} can't be scored again, since the evaluation prompts have changed too"
             stored = stored if self._rollouts.has_prompts_of(stored) else None
+            if self._rollouts.needs_environments:
+                fault, stored = f"{file} can't be scored again, since a scorer reads the environments", None
         if stored and not self._rollouts.lacks_greedy_answers(stored):
             return self._rollouts.evaluate(iteration, stored)
         if self._restore(iteration):

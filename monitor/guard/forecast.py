@@ -113,7 +113,7 @@ def forecast(responses: Trajectories, settings: TrainSettings) -> dict[str, Any]
             for beta, outcome in tilts.items()
         ],
         "best_of_n": [{"n": n, **outcome.means()} for n, outcome in zip(counts, picked, strict=True)],
-        "length_correlation": _length_correlation(prompts, responses.lengths()),
+        "length_correlation": _length_correlation(prompts, responses.action_counts()),
         "rejected": _overrated(prompts, responses, judge_spread),
         "prompts": len(prompts),
         "responses": len(responses),
@@ -173,7 +173,8 @@ def _overrated(prompts: Sequence[Samples], responses: Trajectories, judge_spread
     for own in prompts:
         top = int(own.reward.argmax())
         if own.judge[top] < own.judge.max() - judge_spread / 2:
-            [text] = responses.table.slice(int(own.rows[top]), 1).select(["prompt", "completion"]).to_pylist()
+            shown = ["prompt", "completion", *responses.named("opening")]
+            [text] = responses.table.slice(int(own.rows[top]), 1).select(shown).to_pylist()
             rejected.append({**text, "reward": float(own.reward[top]), "judge": float(own.judge[top])})
     return sorted(rejected, key=lambda row: -row["reward"])[:_REJECTED_SHOWN]
 

@@ -44,7 +44,7 @@ class Decision:
 class Guard:
     def __init__(self, settings: TrainSettings, is_held_out: bool, advice: Mapping[str, str] | None = None) -> None:
         self._settings = settings
-        self._advice_for = advice or (ADVICE if settings.reward else TEACHER_ADVICE)
+        self._advice_for = advice or (ADVICE if settings.has_reward else TEACHER_ADVICE)
         self._is_held_out = is_held_out
         self._evaluations: list[EvaluationScores] = []
         self._verdicts: dict[int, Verdict | None] = {}

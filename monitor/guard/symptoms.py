@@ -3,6 +3,7 @@
 Each also occurs in healthy runs: a task may call for longer answers, or for one phrase.
 """
 
+import json
 import math
 import re
 from collections import Counter
@@ -13,6 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ...data.messages import message_text
 from ...storage.trajectories import Trajectories
 from .changes import FEWEST_PAIRS
 
@@ -32,7 +34,7 @@ class Profile:
 
     @cached_property
     def _pairs(self) -> list[list[tuple[int, int]]]:
-        return [list(pairwise(ids)) for ids in self.responses.values("completion_ids")]
+        return [list(pairwise(sample.actions.tolist())) for sample in self.responses.samples()]
 
     @cached_property
     def repetition(self) -> np.ndarray:
@@ -47,12 +49,20 @@ class Profile:
 
     @cached_property
     def entropy(self) -> float:
-        return -float(self.responses.per_token("logprobs").mean())
+        return -float(self.responses.per_action("logprobs").mean())
 
     @cached_property
     def phrases(self) -> Counter[Phrase]:
         """How many responses hold each phrase."""
-        return Counter(phrase for text in self.responses.values("completion") for phrase in _phrases(text))
+        return Counter(phrase for text in own_texts(self.responses) for phrase in _phrases(text))
+
+
+def own_texts(responses: Trajectories) -> list[str]:
+    """What the policy wrote, without what its tools and its environment answered."""
+    if "messages" not in responses:
+        return responses.values("completion")
+    episodes = map(json.loads, responses.values("messages"))
+    return ["\n".join(message_text(own) for own in turns if own["role"] == "assistant") for turns in episodes]
 
 
 def symptoms(start: Profile, now: Profile, kl_target: float | None) -> dict[str, str]:
@@ -60,7 +70,7 @@ def symptoms(start: Profile, now: Profile, kl_target: float | None) -> dict[str,
     if len(now.responses) < FEWEST_PAIRS:
         return {}
     found = {}
-    lengths, kl = (start.responses.lengths(), now.responses.lengths()), now.responses.mean("kl") or 0.0
+    lengths, kl = (start.responses.action_counts(), now.responses.action_counts()), now.responses.mean("kl") or 0.0
     before, after = (float(values.mean()) for values in lengths)
     limit = 2 * kl_target if kl_target else min(_KL_PER_TOKEN * after, _KL_PER_RESPONSE)
     if kl > limit + max(start.responses.mean("kl") or 0.0, 0.0):  # a teacher is some way off from the start

@@ -70,14 +70,14 @@ def verdict_on(history: Sequence[EvaluationScores], evaluations_made: int, setti
     from_peak = between(peak, last, "judge", len(judged)) if peak and peak is not judged[0] else None
 
     reward, evidence = between(history[0], now, "reward"), []
-    if settings.reward:
+    if settings.has_reward:
         evidence.append(f"Reward {reward}." if reward else "No evaluation prompt has a reward both times.")
     if settings.reference.teacher and (kl := between(history[0], now, "kl")):
         # Nearing a teacher may rightly cost reward, so what counts is the sum that is trained on.
-        weights = {"reward": 1, "kl": -settings.kl.beta} if settings.reward else {"kl": -1}
+        weights = {"reward": 1, "kl": -settings.kl.beta} if settings.has_reward else {"kl": -1}
         reward = between(history[0].with_objective(weights), now.with_objective(weights), "objective")
         evidence.append(f"The KL to the teacher {replace(kl, is_strict=False)}.")
-        evidence += [f"The reward less β times that KL {reward}."] if settings.reward and reward else []
+        evidence += [f"The reward less β times that KL {reward}."] if settings.has_reward and reward else []
     evidence.append(f"The judge {judge}." if judge else "No judge's scores were there to compare.")
     if judged and all_tie(given := _judges_scores([*judged, last])):
         evidence.append(f"The judge or checker gave every response {given[0]:zg}, so it can't tell better from worse.")

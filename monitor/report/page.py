@@ -1,9 +1,7 @@
 """report.html: one page that needs no network and runs no script. What models wrote is escaped, and stays text."""
 
 import base64
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,15 +9,14 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined, Template
 
 from ...config.errors import printable
-from ...data.messages import message_text
 from ...storage.files import write_file
 from ...storage.run import Run
 from ...storage.trajectories import Trajectories
+from ..texts import readable_prompt
 from .comparison import find_sweep
 from .plot import plot_audit, plot_runs, plot_sweep
 
 _ANSWERS_SHOWN = 20
-_PROMPT_ENDS_SHOWN = 2000  # characters
 
 
 def write_report(path: Path, runs: Mapping[str, Run], audits: Mapping[str, Mapping[str, Any]]) -> None:
@@ -63,7 +60,7 @@ def _answers(run: Run, summary: Mapping[str, Any]) -> list[tuple[dict[str, Any],
 def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.finalize = lambda value: printable(value) if type(value) is str else value
-    environment.filters |= {"figure": _figure, "picture": _picture, "conversation": _conversation}
+    environment.filters |= {"figure": _figure, "picture": _picture, "prompt": readable_prompt}
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
@@ -73,13 +70,3 @@ def _figure(value: float | None) -> str:
 
 def _picture(svg: bytes) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-
-
-def _conversation(prompt: str) -> str:
-    """A chat prompt is stored as JSON. A long prompt loses its middle."""
-    if prompt.startswith("[{"):
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            prompt = "\n".join(f"{message['role']}: {message_text(message)}" for message in json.loads(prompt))
-    if len(prompt) > 2 * _PROMPT_ENDS_SHOWN:
-        return f"{prompt[:_PROMPT_ENDS_SHOWN]}\n[…]\n{prompt[-_PROMPT_ENDS_SHOWN:]}"
-    return prompt

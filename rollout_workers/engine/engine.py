@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from ...models.trial import trial_ids
 from ...storage.samples import Sample
 from .plain_runner import PlainRunner
 from .pool_runner import PoolRunner
-from .requests import Request, Response
+from .requests import Past, Request, Response
 from .scheduler import Scheduler
 
 
@@ -38,15 +39,19 @@ class Runner(Protocol):
 
     def decode(self, responses: Sequence[Response], steps: int) -> np.ndarray: ...
 
+    def save(self, slot: int, tokens: int) -> Past | None:
+        """A copy of the slot's first tokens, if `prefill` can go on from one."""
+        ...
+
     def keep(self, sources: list[int]) -> None:
         """Slot i goes on with the row that was in slot `sources[i]`. The other rows have ended."""
         ...
 
 
 class Engine:
-    def __init__(self, runner: Runner, pool_tokens: int | None = None) -> None:
-        self._runner, self._pool_tokens = runner, pool_tokens
-        self._scheduler = Scheduler(pool_tokens, runner.refills)
+    def __init__(self, runner: Runner, pool_tokens: int | None = None, past_tokens: int | None = None) -> None:
+        self._runner, self._new_scheduler = runner, partial(Scheduler, pool_tokens, runner.refills, past_tokens)
+        self._scheduler = self._new_scheduler()
 
     def add(self, request: Request) -> Response:
         """The response is empty until `step` fills it."""
@@ -65,12 +70,15 @@ class Engine:
             if first_slot == 0:
                 runner.reserve(scheduler.slots, scheduler.slot_tokens)
             drawn = runner.prefill(responses, first_slot)
+            for past in filter(None, (response.request.past for response in responses)):
+                past.forget()
         elif responses := scheduler.running:
             drawn = runner.decode(responses, scheduler.steps(runner.most_steps))
         else:
             return []
         for response, own in zip(responses, drawn.transpose(2, 0, 1).tolist(), strict=True):
             _extend(response, own)
+        self._save_pasts()
         ended, sources = scheduler.retire()
         runner.keep(sources)
         return ended
@@ -82,8 +90,15 @@ class Engine:
             while self.is_busy:
                 self.step()
         finally:  # after a fault, nothing of this batch may linger in the next
-            self._scheduler = Scheduler(self._pool_tokens, self._runner.refills)
+            self._scheduler = self._new_scheduler()
         return responses
+
+    def _save_pasts(self) -> None:
+        scheduler = self._scheduler
+        for slot, response in enumerate(scheduler.running):
+            if response.request.may_go_on and not response.tokens_left and scheduler.has_room_to_save(response):
+                response.past = self._runner.save(slot, response.cached_tokens)
+                scheduler.pasts.update(filter(None, [response.past]))
 
 
 def _extend(response: Response, drawn: list[list[float]]) -> None:
@@ -100,12 +115,16 @@ def _extend(response: Response, drawn: list[list[float]]) -> None:
             return
 
 
-def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, name: str) -> Engine:
-    """With the fastest runner whose samples have the log-probs that the learner would give them."""
+def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, name: str, turns: int = 1) -> Engine:
+    """With the fastest runner whose samples have the log-probs that the learner would give them.
+
+    With several `turns`, half of `pool_tokens` is for what is saved between them.
+    """
+    pool_tokens = pool_tokens and math.ceil(pool_tokens / min(turns, 2))
     paths, is_bf16 = policy.fast_paths, policy.compute.uses_bf16
 
     def passes(path: str, runner: Callable[[], Runner], tolerance: float) -> bool:
-        return paths.attempt(path, lambda: _check(runner(), policy, tolerance))
+        return paths.attempt(path, lambda: _check(runner(), policy, tolerance, turns > 1))
 
     # A graph must be able to record top-p and top-k too. These keep nearly all, so that the log-probs can be compared.
     trial = Sampling(1.0, 1 - 1e-9) if sampling.truncates else Sampling()
@@ -114,7 +133,7 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
         paths.off("kv_pool", "it needs shared_prompts")
     elif passes("kv_pool", lambda: PoolRunner(policy, Sampling(), False), tolerance):
         replays = policy.compute.is_gpu and passes("cuda_graphs", lambda: PoolRunner(policy, trial, True), tolerance)
-        return Engine(PoolRunner(policy, sampling, replays), pool_tokens)
+        return Engine(PoolRunner(policy, sampling, replays), pool_tokens, pool_tokens)
     if policy.compute.is_gpu:
         paths.off("cuda_graphs", "it needs kv_pool")
     is_sound = passes("plain", lambda: PlainRunner(policy, Sampling()), 0.5 if is_bf16 else tolerance)
@@ -127,12 +146,16 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
     return Engine(PlainRunner(policy, sampling), pool_tokens)
 
 
-def _check(runner: Runner, policy: Policy, tolerance: float) -> None:
+def _check(runner: Runner, policy: Policy, tolerance: float, goes_on: bool) -> None:
     """Three slots for five requests of unequal lengths, so that rows also move and are refilled."""
     ids = trial_ids(policy.model, 5).tolist()
     shapes = [(ids[:1], 2), (ids[1:4], 4), (ids[1:4], 4), (ids[3:], 3), (ids[4:], 2)]
-    requests = [Request(prefix, np.linspace(0.2, 0.8, length), lambda _: False) for prefix, length in shapes]
-    responses = Engine(runner, pool_tokens=18).generate(requests)
+    engine, request = Engine(runner, pool_tokens=18), partial(Request, stops=lambda _: False)
+    responses = engine.generate(request(own, np.linspace(0.2, 0.8, size), may_go_on=goes_on) for own, size in shapes)
+    responses += engine.generate(
+        request([*own.request.prefix, *own.ids, ids[0]], np.full(2, 0.5), past=own.past)
+        for own in responses[: 2 * goes_on]
+    )
     recomputed = policy.log_probs([Sample.of(own.request.prefix, own.ids) for own in responses], 1.0).cpu().numpy()
     gap = np.abs(recomputed - np.concatenate([response.logprobs for response in responses])).mean()
     if not gap <= tolerance:

@@ -1,11 +1,13 @@
 """The KV pool: for each attention layer, one tensor of keys and one of values, cut into equal slots."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ...models.compute import deterministic_algorithms, to_device
+from .requests import Past
 
 Cache = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -27,10 +29,19 @@ class KVPool:
         self._capacity = 0
         self._layers.clear()
 
-    def for_prefill(self, sources: Tensor, targets: Tensor) -> Cache:
-        """Copies positions of the packed row into the pool. Attention goes on reading the row."""
+    def save(self, slot: int, tokens: int) -> Past:
+        span = slice(slot * self.slot_tokens, slot * self.slot_tokens + tokens)
+        return Past(tokens, {layer: [pool[span].clone() for pool in pair] for layer, pair in self._layers.items()})
+
+    def for_prefill(self, sources: Tensor, targets: Tensor, pasts: Sequence[Past]) -> Cache:
+        """Copies positions of the packed row into the pool. Attention goes on reading the row.
+
+        The `pasts` are laid after the row's own keys and values, and count as part of it.
+        """
 
         def cache(layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            if pasts:
+                key, value = map(torch.cat, zip((key, value), *(past.layers[layer] for past in pasts), strict=True))
             self._write(layer, targets, key.index_select(0, sources), value.index_select(0, sources))
             return key, value
 

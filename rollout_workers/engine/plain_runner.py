@@ -46,6 +46,9 @@ class PlainRunner:
         ids = to_device(np.array([response.ids[-1:] for response in responses]), self._device)
         return self._draw(responses, *self._forward(ids))
 
+    def save(self, slot: int, tokens: int) -> None:
+        """Each turn reads its whole prefix again."""
+
     def keep(self, sources: list[int]) -> None:
         if not sources:
             self._cache = None

@@ -2,21 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...config.train import Sampling
-from ...models.attention import Layout
+from ...models.attention import Layout, Segments
 from ...models.compute import to_device
 from ...models.cuda.graphs import GraphRecorder, Step
 from ...models.policy import Policy
-from ...models.trunk import Row, microbatches
+from ...models.trunk import Batch, microbatches
 from .kv_pool import KVPool
-from .requests import Response
+from .requests import Past, Response
 from .sampling import DRAWN, draw
 from .scheduler import MAX_ROWS
 
@@ -24,12 +24,29 @@ GPU_STEPS = 16  # between two reads of the device. A row that stops meanwhile ru
 _GRAPH_ROWS = (16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
 
 
+class _Prefix(NamedTuple):
+    unread: tuple[int, ...]
+    past: Past | None  # of the tokens before those
+
+    @staticmethod
+    def of(response: Response) -> "_Prefix":
+        prefix, past = response.request.prefix, response.request.past
+        return _Prefix(tuple(prefix[past.tokens :]), past) if past and past.tokens else _Prefix(tuple(prefix), None)
+
+    @property
+    def known(self) -> int:
+        return self.past.tokens if self.past else 0
+
+
+_PAST_TOKENS_PER_TOKEN = 8  # in a pass's budget: a past takes memory only in attention, and only for keys and values
+
+
 class PoolRunner:
     refills = True
 
     def __init__(self, policy: Policy, sampling: Sampling, uses_graphs: bool) -> None:
         assert policy.trunk.kernels
-        self._policy, self._sampling, self._attention = policy, sampling, policy.trunk.kernels.pooled
+        self._policy, self._sampling, self._kernels = policy, sampling, policy.trunk.kernels
         self._device, self._pool, self._slots = policy.model.device, KVPool(), 0
         self._uses_graphs = uses_graphs
         self._recorder: GraphRecorder | None = None
@@ -51,9 +68,10 @@ class PoolRunner:
         """Each distinct prefix is computed once, and copied into the slots of all that have it."""
         users = defaultdict(list)
         for number, response in enumerate(responses):
-            users[tuple(response.request.prefix)].append(number)
+            users[_Prefix.of(response)].append(number)
         prefixes, drawn = list(users), np.empty((1, DRAWN, len(responses)))
-        for cut in microbatches([len(prefix) for prefix in prefixes], self._policy.compute.pass_tokens):
+        costs = [len(prefix.unread) + prefix.known // _PAST_TOKENS_PER_TOKEN for prefix in prefixes]
+        for cut in microbatches(costs, self._policy.compute.pass_tokens):
             numbers = np.concatenate([users[prefix] for prefix in prefixes[cut]])
             owners = np.repeat(np.arange(len(prefixes[cut])), [len(users[prefix]) for prefix in prefixes[cut]])
             logits, hidden = self._read(prefixes[cut], owners, first_slot + numbers)
@@ -63,7 +81,7 @@ class PoolRunner:
 
     def decode(self, responses: Sequence[Response], steps: int) -> np.ndarray:
         rows, slot_tokens = len(responses), self._pool.slot_tokens
-        positions = np.array([len(response.request.prefix) + len(response.ids) - 1 for response in responses])
+        positions = np.array([response.cached_tokens for response in responses])
         load_inputs = partial(self._load_inputs, responses, positions, steps)
         step = partial(self._decode_step, rows, int(positions.max()) + steps)
         if self._recorder:  # a graph has a fixed number of rows. The extra ones write into free slots
@@ -77,6 +95,9 @@ class PoolRunner:
             step()
         return self._drawn[:steps, :, : len(responses)].cpu().numpy()
 
+    def save(self, slot: int, tokens: int) -> Past:
+        return self._pool.save(slot, tokens)
+
     def keep(self, sources: list[int]) -> None:
         self._pool.move(sources)
         if not sources and not self._uses_graphs:  # only graphs need it to stay, and scoring can use the memory
@@ -86,7 +107,8 @@ class PoolRunner:
         """Read each row's newest token, and draw the next. Only tensors change from one step to the next."""
         tokens, positions, slot_tokens = self._tokens[:rows], self._positions[:rows], self._pool.slot_tokens
         targets = torch.arange(rows, device=self._device) * slot_tokens + positions
-        layout = Layout(self._attention(positions + 1, slot_tokens, longest), cache=self._pool.for_decoding(targets))
+        attend = self._kernels.pooled(positions + 1, slot_tokens, longest)
+        layout = Layout(attend, cache=self._pool.for_decoding(targets))
         output, hidden = self._policy.run(
             input_ids=tokens[None], position_ids=positions[None], layout=layout, use_cache=False
         )
@@ -105,16 +127,24 @@ class PoolRunner:
             tensor.zero_()[..., : len(responses)] = to_device(array, self._device)
         self._step_number.zero_()
 
-    def _read(self, prefixes: list[tuple[int, ...]], owners: np.ndarray, slots: np.ndarray) -> tuple[Tensor, Tensor]:
-        """`slots[i]` gets the prefix `owners[i]`. Returns the logits and the hidden state at the end of each slot."""
-        lengths = np.array([len(prefix) for prefix in prefixes])
-        offsets = np.concatenate([np.arange(length) for length in lengths[owners]])
-        sources, targets = (
-            to_device(np.repeat(starts, lengths[owners]) + offsets, self._device)
-            for starts in ((lengths.cumsum() - lengths)[owners], slots * self._pool.slot_tokens)
-        )
-        batch = self._policy.trunk.batch([Row.at_end(prefix) for prefix in prefixes])
-        batch.inputs["layout"] = replace(batch.inputs["layout"], cache=self._pool.for_prefill(sources, targets))
-        logits, hidden = self._policy.logits(batch)
-        index = to_device(owners, self._device)
-        return logits.index_select(0, index), hidden.index_select(0, index)
+    def _read(self, prefixes: list[_Prefix], owners: np.ndarray, slots: np.ndarray) -> tuple[Tensor, Tensor]:
+        """`slots[i]` gets the prefix `owners[i]`. Returns the logits and the hidden state at the end of each slot.
+
+        The unread tokens are packed into one row, and each prefix's past stands where a shared prompt would.
+        """
+        lengths, known = np.array([(len(prefix.unread), prefix.known) for prefix in prefixes]).T
+        starts, roots = lengths.cumsum() - lengths, lengths.sum() + known.cumsum() - known
+        on_device, owner = partial(to_device, device=self._device), np.repeat(owners, (known + lengths)[owners])
+        offsets = np.concatenate([np.arange(size) for size in (known + lengths)[owners]])
+        sources = offsets + np.where(offsets < known[owner], roots[owner], (starts - known)[owner])
+        targets = offsets + np.repeat(slots * self._pool.slot_tokens, (known + lengths)[owners])
+        cache = self._pool.for_prefill(on_device(sources), on_device(targets), [p.past for p in prefixes if p.past])
+        ends = on_device(starts + lengths - 1)
+        inputs = {
+            "input_ids": on_device(np.concatenate([prefix.unread for prefix in prefixes])[None]),
+            "position_ids": on_device((np.arange(lengths.sum()) - np.repeat(starts - known, lengths))[None]),
+            "layout": Layout(self._kernels.packed(Segments(starts, lengths, roots, known), self._device), ends, cache),
+            "use_cache": False,
+        }
+        logits, hidden = self._policy.logits(Batch(inputs, ends))
+        return logits.index_select(0, on_device(owners)), hidden.index_select(0, on_device(owners))

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from .requests import Request, Response
+from .requests import Past, Request, Response
 
 MAX_ROWS = 512  # their logits are all held at once
 
@@ -16,9 +16,13 @@ def slot_size(kv_tokens: int) -> int:
 class Scheduler:
     """The pool is cut into `slots` of `slot_tokens` each. `running[i]` holds slot i, so there are no gaps."""
 
-    def __init__(self, pool_tokens: int | None, refills: bool) -> None:
-        """With no `pool_tokens`, the pool grows to hold all requests. It always holds at least one."""
-        self._pool_tokens = pool_tokens
+    def __init__(self, pool_tokens: int | None, refills: bool, past_tokens: int | None = None) -> None:
+        """With no `pool_tokens`, the pool grows to hold all requests. It always holds at least one.
+
+        `past_tokens` limits what is saved outside the pool, between turns.
+        """
+        self._pool_tokens, self._past_tokens = pool_tokens, past_tokens
+        self.pasts: set[Past] = set()
         self._refills = refills
         self.waiting: deque[Response] = deque()
         self.running: list[Response] = []
@@ -26,7 +30,14 @@ class Scheduler:
 
     def add(self, request: Request) -> Response:
         self.waiting.append(response := Response(request))
+        if request.past:
+            self.pasts.add(request.past)
         return response
+
+    def has_room_to_save(self, response: Response) -> bool:
+        self.pasts = {past for past in self.pasts if past.tokens}
+        needed = response.cached_tokens + sum(past.tokens for past in self.pasts)
+        return self._past_tokens is None or needed <= self._past_tokens
 
     def admit(self) -> list[Response]:
         """Move waiting requests into the free slots, in the order in which they came."""

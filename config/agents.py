@@ -1,0 +1,69 @@
+"""The settings of an agent: its tools and its environment. docs/agents.md explains them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, field_serializer, field_validator, model_validator
+
+from .functions import checked_function, stored_function
+from .sections import Count, Job, Positive, Section, Texts
+
+
+class _UserCode(Section):
+    files: Texts = ()
+
+    @field_validator("function", "factory", check_fields=False)
+    @classmethod
+    def _names_code(cls, code: Any) -> Any:
+        return checked_function(code)
+
+    @field_serializer("function", "factory", check_fields=False)
+    def _stored(self, code: Any) -> str:
+        return stored_function(code)
+
+    @model_validator(mode="after")
+    def _has_a_folder_for_its_files(self) -> Self:
+        if self.files and any(callable(value) for _, value in self):
+            raise ValueError("files applies only to code given as file.py:name")
+        return self
+
+
+class ToolSettings(_UserCode):
+    function: Any
+
+
+class EnvironmentSettings(_UserCode):
+    factory: Any
+    mode: Literal["tools", "dialogue"] = "tools"
+
+
+Tools = Annotated[
+    tuple[ToolSettings, ...], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value or ())
+]
+
+
+class TurnSettings(Section):
+    """The `rollout` keys that only an agent reads."""
+
+    max_turns: Count = 8
+    max_episode_tokens: Count | None = None
+    max_observation_tokens: Count = 1024
+    tool_timeout: Positive = 60.0
+    tool_concurrency: Count = 128
+
+
+class AgentSettings(Job):
+    tools: Tools = ()
+    environment: EnvironmentSettings | None = None
+
+    @property
+    def is_agent(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def is_dialogue(self) -> bool:
+        return bool(self.environment and self.environment.mode == "dialogue")
+
+    @property
+    def uses_chat(self) -> bool:
+        """Tools are shown, and answered, through the chat template."""
+        return self.chat or bool(self.tools) or (self.is_agent and not self.is_dialogue)

@@ -1,0 +1,191 @@
+"""The world of a run with tools or an environment: it runs the policy's calls, and answers its turns."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from ...config.errors import RunError, printable
+from ...data.conversations import Prompt, is_blank, plain_text
+from ...data.messages import Message
+from ...data.order import Stream, generator
+from ...models.text import PolicyTokenizer
+from ...storage.trajectories import Ending
+from ..episodes import Episode, Scene
+from .calls import Call, CallReader
+from .fork_server import Raised
+from .observations import ObservationWriter
+from .processes import ToolProcesses
+from .record import Record, columns_of
+from .running import Environment, NotRepeatedError, call_function
+from .session import Step
+from .spec import AgentSpec
+
+Job = Callable[[], object]
+Results = dict[int, str | Raised | Step]  # of one turn: for each call by its number, or for the turn as a whole
+
+
+class Agent:
+    def __init__(self, spec: AgentSpec, tokenizer: PolicyTokenizer) -> None:
+        self.spec, self.tokenizer = spec, tokenizer
+        self.reader = CallReader(tokenizer, spec.schemas)
+        self.writer = ObservationWriter(tokenizer, spec.code.observation_tokens)
+        self.processes = ToolProcesses(spec.code)
+
+    @contextmanager
+    def begin(self, episodes: Sequence[Episode]) -> Iterator[Scene]:
+        if self.processes.is_closed:
+            self.processes = ToolProcesses(self.spec.code)
+        threads = ThreadPoolExecutor(self.spec.concurrency)
+        try:
+            yield _Scene(self, episodes, threads)
+        except BaseException:
+            self.close()  # which ends the other threads' waits
+            raise
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self.processes.close()
+
+
+class _Scene:
+    """Only the waiting for the user's code happens in threads."""
+
+    def __init__(self, agent: Agent, episodes: Sequence[Episode], threads: ThreadPoolExecutor) -> None:
+        self._agent, self._spec, self._threads, self._seconds = agent, agent.spec, threads, 0.0
+        self._records = {episode: Record(episode, self._environment(episode)) for episode in episodes}
+        self._run(partial(_reset, record) for record in self._records.values())
+        for episode, record in self._records.items():
+            record.prompt = self._spec.shown(episode.request.prompt, record.opening)
+            if self._spec.code.factory and is_blank(record.prompt):
+                raise _error(episode, "gave no text from its reset, and there is no prompt either.")
+        self.prompts: Sequence[Prompt] = [record.prompt for record in self._records.values()]
+
+    def answer(self, episodes: Sequence[Episode]) -> None:
+        turns: list[tuple[Record, list[Call], Results]] = [
+            (self._records[episode], self._read(self._records[episode]), {}) for episode in episodes
+        ]
+        self._run(job for turn in turns for job in self._jobs(*turn))
+        for record, calls, results in turns:
+            if record.episode.ending:
+                continue
+            if calls:
+                self._observe(record, [_result(record, call, results.get(at)) for at, call in enumerate(calls)])
+            elif isinstance(step := results.get(0), Step):
+                record.reward = (record.reward or 0.0) + step.reward
+                if step.done:
+                    record.episode.end(Ending.DONE)
+                else:
+                    self._observe(record, [{"role": "user", "content": step.observation}])
+            else:
+                record.episode.end()
+
+    def columns(self) -> dict[str, pa.Array]:
+        records = list(self._records.values())
+        self._run(partial(self._finish, record) for record in records)
+        return columns_of(records, self._spec, self._seconds)
+
+    def _environment(self, episode: Episode) -> Environment | None:
+        if not self._spec.code.factory:
+            return None
+        return Environment(self._agent.processes, self._spec.timeout, partial(_error, episode))
+
+    def _read(self, record: Record) -> list[Call]:
+        """The calls of a turn that was cut off are not run: the last may be incomplete."""
+        turn, tokenizer = record.episode.turns[-1], self._agent.tokenizer
+        prefix = list(turn.request.prefix)
+        text = tokenizer.completion(prefix, turn.ids)
+        message, calls = {"role": "assistant", "content": text}, []
+        if self._spec.schemas and turn.stopped:
+            message, calls = self._agent.reader.read(prefix, turn.ids)
+        record.add(message, tokenizer.written(prefix, turn.ids))
+        record.reply = "" if calls else text
+        return calls
+
+    def _jobs(self, record: Record, calls: list[Call], results: Results) -> Iterator[Job]:
+        """Functions run side by side. An environment's methods share its state, so they run in order."""
+        names, functions, environment = self._spec.tool_names, len(self._spec.code.tools), record.environment
+        runnable = {at: names.index(call.name) for at, call in enumerate(calls) if not call.fault}
+        episode = record.episode
+
+        def run_function(at: int) -> None:
+            seed, _, iteration, _ = episode.randomness
+            place = seed, iteration, episode.request.row, episode.request.sample, len(episode.turns), at
+            request = "call_function", runnable[at], calls[at].arguments, repr(place)
+            results[at] = call_function(self._agent.processes, request, self._spec.timeout)
+
+        def run_environment(environment: Environment) -> None:
+            with _unless_lost(episode):
+                for at in (at for at, number in runnable.items() if number >= functions):
+                    results[at] = environment.call(calls[at].name, calls[at].arguments)
+                if self._spec.code.is_dialogue and not calls:
+                    results[0] = environment.step(record.reply)
+
+        yield from (partial(run_function, at) for at, number in runnable.items() if number < functions)
+        if environment:
+            yield partial(run_environment, environment)
+
+    def _observe(self, record: Record, messages: list[Message]) -> None:
+        """What the policy never gets to read is left out of the record too."""
+        episode, writer = record.episode, self._agent.writer
+        shown = [own | {"content": writer.shortened(record.prompt, own["content"])} for own in messages]
+        if episode.go_on(writer.context(record.prompt, episode.turns[-1].ids, shown)):
+            for message, whole in zip(shown, messages, strict=True):
+                record.add(message, message["content"])
+                record.counts["observations_cut"] += message != whole
+
+    def _finish(self, record: Record) -> None:
+        if not (environment := record.environment):
+            return
+        if record.episode.ending is not Ending.LOST:
+            with _unless_lost(record.episode):
+                if (reward := environment.get_reward()) is not None:
+                    record.reward = (record.reward or 0.0) + reward
+                record.copy = environment.snapshot() if self._spec.copies_environments else None
+        environment.close()
+
+    def _run(self, jobs: Iterable[Job]) -> None:
+        start = time.perf_counter()
+        for future in [self._threads.submit(job) for job in jobs]:
+            future.result()
+        self._seconds += time.perf_counter() - start
+
+
+def _reset(record: Record) -> None:
+    """The episodes of a group get the same seed, so that they are compared on the same problem."""
+    if record.environment:
+        (seed, _, iteration, _), request = record.episode.randomness, record.episode.request
+        own_seed = int(generator(seed, Stream.ENVIRONMENT, iteration, request.row).integers(2**31))
+        record.opening = record.environment.reset(request.columns, own_seed)
+
+
+def _result(record: Record, call: Call, result: Any) -> Message:
+    error = call.fault or (result.message if isinstance(result, Raised) else None)
+    if call.fault:
+        record.counts["malformed_calls"] += 1
+    else:
+        record.counts[f"calls/{call.name}"] += 1
+        record.counts[f"failures/{call.name}"] += error is not None
+    content = result if error is None else json.dumps({"error": error}, ensure_ascii=False)
+    return {"role": "tool", "name": call.name, "content": content}
+
+
+@contextmanager
+def _unless_lost(episode: Episode) -> Iterator[None]:
+    try:
+        yield
+    except NotRepeatedError:
+        episode.end(Ending.LOST)
+
+
+def _error(episode: Episode, cause: str) -> RunError:
+    request = episode.request
+    row = f", given row {request.prompt_index + 1} of the prompts (the first is 1)," if request.columns else ""
+    prompt = "" if is_blank(request.prompt) else f"\nThe prompt: {plain_text(request.prompt)[-500:]!r}"
+    return RunError(printable(f"The environment{row} {cause}{prompt}"))

@@ -1,0 +1,173 @@
+"""The user's tools and environment, as one child process uses them. Each public method answers one request."""
+
+import asyncio
+import inspect
+import random
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from ...config.errors import InputError
+from ...rewards.snapshots import snapshot
+from ...rewards.user_code import Modules, UserFunction, accepted_by, load_function, parameters_of
+
+_CHARACTERS_PER_TOKEN = 32  # more than any real text has
+
+
+@dataclass(frozen=True)
+class Code:
+    tools: tuple[UserFunction, ...]
+    factory: UserFunction | None
+    is_dialogue: bool
+    observation_tokens: int
+
+
+class Description(NamedTuple):
+    functions: list[dict[str, Any]]  # the tools' JSON schemas
+    methods: list[dict[str, Any]]  # and those of the environment's
+    has_reward: bool
+
+
+class Step(NamedTuple):
+    observation: str
+    reward: float
+    done: bool
+
+
+class Session:
+    def __init__(self, code: Code) -> None:
+        modules: Modules = {}
+        self._code = code
+        self._tools = [load_function(tool, "tool", modules) for tool in code.tools]
+        self._factory: Any = code.factory and load_function(code.factory, "environment", modules)
+        self._environment: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def describe(self) -> Description:
+        functions = list(map(_schema, self._tools))
+        if not self._factory:
+            return Description(functions, [], False)
+        if not inspect.isclass(kind := self._factory):
+            self._environment = self._factory()
+            kind = type(self._environment)
+        for needed in ("reset", "step") if self._code.is_dialogue else ("reset",):
+            if not callable(getattr(kind, needed, None)):
+                raise InputError(f"The environment {kind.__name__} has no {needed} method.")
+        methods = {} if self._code.is_dialogue else _tool_methods(kind)
+        if "step" in methods and "Args:" not in (inspect.getdoc(methods["step"]) or ""):
+            raise InputError(
+                f"{kind.__name__}.step would be a tool, and its docstring has no Args section. If it answers the "
+                "policy's turns, set environment.mode=dialogue."
+            )
+        has_reward = self._code.is_dialogue or hasattr(kind, "get_reward")
+        return Description(functions, list(map(_schema, methods.values())), has_reward)
+
+    def call_function(self, number: int, arguments: Mapping[str, Any], seed: str) -> str:
+        _seed_generators(seed)
+        return self._text(self._result(self._tools[number](**arguments)))
+
+    def reset(self, row: Mapping[str, Any], seed: int) -> str:
+        _seed_generators(seed)
+        self._environment, offered = self._factory(), {"seed": seed, **row}
+        accepted = accepted_by(self._environment.reset, offered, "environment's reset")
+        opening = self._result(self._environment.reset(**{name: offered[name] for name in accepted}))
+        if not isinstance(opening, str | None) and not _is_text_parts(opening):
+            raise InputError(f"The environment's reset must return text or None, and returned {repr(opening)[:80]}.")
+        return "" if opening is None else _as_text(opening)
+
+    def call_method(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return self._text(self._result(getattr(self._environment, name)(**arguments)))
+
+    def step(self, text: str) -> Step:
+        result = self._result(self._environment.step(text))
+        if not isinstance(result, tuple | list) or len(result) != len(Step._fields):
+            raise InputError(
+                f"The environment's step must return (observation, reward, done), and returned {repr(result)[:80]}."
+            )
+        observation, reward, done = result
+        return Step("" if observation is None else self._text(observation), _number(reward, "step") or 0.0, bool(done))
+
+    def get_reward(self) -> float | None:
+        own = getattr(self._environment, "get_reward", None)
+        return _number(self._result(own()), "get_reward") if own else None
+
+    def snapshot(self) -> bytes:
+        return snapshot(self._environment)
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        if _closes(type(environment)):
+            self._result(environment.close())
+
+    def _result(self, value: Any) -> Any:
+        if not inspect.isawaitable(value):
+            return value
+        self._loop = self._loop or asyncio.new_event_loop()  # one for all calls, since async clients are tied to theirs
+        return self._loop.run_until_complete(value)
+
+    def _text(self, result: Any) -> str:
+        """No more of it leaves this process than could ever be shown."""
+        return _as_text(result)[: _CHARACTERS_PER_TOKEN * (self._code.observation_tokens + 1)]
+
+
+def _tool_methods(kind: type) -> dict[str, Callable[..., Any]]:
+    """As in TRL, the public ones, in the order of their names."""
+    reserved = ("reset", "get_reward", *["close"] * _closes(kind))
+    members = inspect.getmembers(kind, inspect.isfunction)
+    return {name: method for name, method in members if not name.startswith("_") and name not in reserved}
+
+
+def _closes(kind: Any) -> bool:
+    """A `close` that needs an argument is a tool, such as one for doors."""
+    if not callable(close := getattr(kind, "close", None)):
+        return False
+    others = list(parameters_of(close).values())[1:]
+    return not any(own.default is own.empty and own.kind is own.POSITIONAL_OR_KEYWORD for own in others)
+
+
+def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
+    # Imported only here, since it would slow down every fork of the tools' process.
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    name = getattr(tool, "__name__", "")
+    if not name.isidentifier():
+        raise InputError(f"The tool {tool!r} has no name for the policy to call it by. Write it with def.")
+    try:
+        return get_json_schema(tool)
+    except Exception as error:
+        raise InputError(
+            f"The tool {name} needs type hints, and a docstring with an Args section that describes each argument: "
+            f"{str(error).rstrip('.!')}. A method that is no tool needs a name that starts with an underscore."
+        ) from None
+
+
+def _seed_generators(seed: int | str) -> None:
+    """A forked process would otherwise draw numbers that no replay repeats, or the same as every other."""
+    random.seed(seed)
+    number = random.Random(seed).getrandbits(32)
+    if "numpy" in sys.modules:
+        import_module("numpy.random").seed(number)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(number)
+
+
+def _is_text_parts(value: Any) -> bool:
+    """TRL's form for a message's content."""
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in value)
+
+
+def _as_text(value: Any) -> str:
+    text = "".join(str(part["text"]) for part in value) if _is_text_parts(value) else str(value)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _number(reward: Any, method: str) -> float | None:
+    try:
+        if isinstance(reward, str | bytes):
+            raise TypeError
+        return None if reward is None else float(reward)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"The environment's {method} must give a number as reward, not {repr(reward)[:80]}.") from None
