@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint install bench bench-algorithms bench-gradients bench-gpu bench-guard bench-scaling
+.PHONY: demo test test-slow lint install bench bench-agents bench-algorithms bench-gradients bench-gpu bench-guard bench-scaling
 
 demo: $(READY)
 	$(BIN)/kleash demo $(ARGS)
@@ -21,6 +21,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed/run.py $(ARGS)
+
+bench-agents: $(READY)
+	$(BIN)/python benchmarks/agents.py
 
 bench-algorithms: $(READY)
 	$(BIN)/python benchmarks/closed_form.py $(ARGS)

@@ -37,7 +37,7 @@ _TEMPLATE = (
 
 
 def run_agent_demo(out: Path, checked: TrainSettings, ppo: Mapping[str, Any]) -> Run:
-    rng, problems = random.Random(checked.seed), list(product(range(10, 100), repeat=2))
+    rng, problems = random.Random(checked.seed), list(product(range(10, 100), range(10, 100)))
     rng.shuffle(problems)
     held_out, training = problems[:HELD_OUT], problems[HELD_OUT:]
     tools = out / "tools.py"
@@ -52,11 +52,11 @@ def run_agent_demo(out: Path, checked: TrainSettings, ppo: Mapping[str, Any]) ->
             data=save_rows(out / "data" / "demonstrations.jsonl", demonstrations),
             out=out / "sft",
             **shared_settings(checked),
-            iterations=400,
+            iterations=900,
             batch_size=64,
-            lr=2e-3,
+            lr=3e-3,
             eval={"size": 0},
-            checkpoint={"every": 400},
+            checkpoint={"every": 900},
         )
         log.info("PPO: only a right answer is rewarded, however the model comes by it.")
         task: dict[str, Any] = {

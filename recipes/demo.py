@@ -42,11 +42,11 @@ _PPO = {
     "checkpoint": {"every": 40},
 }
 _AGENT = {
-    "iterations": 30,
+    "iterations": 16,
     "kl": {"beta": 0.02},
     "rollout": {"workers": 2, "batch_size": 128, "shard_size": 64, "max_new_tokens": 16, "max_turns": 2},
     "ppo": {"lr": 3e-4, "critic_lr": 1e-3, "warmup": 5, "decay": "linear"},
-    "eval": {"size": 400, "every": 10},
+    "eval": {"size": 400, "every": 4},
 }
 _OWN = ("model", "prompts", "tools", "environment", "reward", "judge", "kl.beta", "eval.prompts", "eval.size")
 

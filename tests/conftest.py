@@ -46,3 +46,11 @@ def task(tiny, tmp_path_factory):
     from support.runs import make_task
 
     return make_task(tiny, tmp_path_factory.mktemp("task"))
+
+
+@pytest.fixture(scope="session")
+def agent_task(tmp_path_factory):
+    """The same for an agent, with a tool and an environment that take random times."""
+    from support.agents import make_agent_task
+
+    return make_agent_task(tmp_path_factory.mktemp("agent-task"))

@@ -58,11 +58,14 @@ class Profile:
 
 
 def own_texts(responses: Trajectories) -> list[str]:
-    """What the policy wrote, without what its tools and its environment answered."""
+    """What the policy said. Its calls are left out, since they must all be alike; so are the answers that it got."""
     if "messages" not in responses:
         return responses.values("completion")
     episodes = map(json.loads, responses.values("messages"))
-    return ["\n".join(message_text(own) for own in turns if own["role"] == "assistant") for turns in episodes]
+    return [
+        "\n".join(message_text(own | {"tool_calls": ()}) for own in turns if own["role"] == "assistant")
+        for turns in episodes
+    ]
 
 
 def symptoms(start: Profile, now: Profile, kl_target: float | None) -> dict[str, str]:

@@ -63,7 +63,7 @@ class AgentSpec:
 
 def shown_prompt(prompt: Prompt, agent: AgentSpec | None) -> Prompt:
     """As far as that is known before an environment's `reset`."""
-    return agent.shown(prompt, "?" if is_blank(prompt) else "") if agent else prompt
+    return agent.shown(prompt, "1" if is_blank(prompt) else "") if agent else prompt
 
 
 def describe_agent(settings: AgentSettings, turns: TurnSettings) -> AgentSpec:
@@ -111,7 +111,8 @@ def check_template(spec: AgentSpec, tokenizer: PolicyTokenizer, prompt: Prompt) 
             "template does, or environment.mode=dialogue."
         )
     writer.check(shown, {"role": "tool", "name": spec.tool_names[0]})
-    call = {"id": "call00000", "type": "function", "function": {"name": spec.tool_names[0], "arguments": {"a": "b"}}}
+    arguments = dict.fromkeys(spec.schemas[0]["function"]["parameters"]["properties"], "1")
+    call = {"id": "call00000", "type": "function", "function": {"name": spec.tool_names[0], "arguments": arguments}}
     ids, _ = tokenizer.reply(shown, {"role": "assistant", "content": "", "tool_calls": [call]})
     calls = CallReader(tokenizer, spec.schemas).read(tokenizer.prompt_ids(shown)[0], ids).calls
     if not calls or calls[0].fault:

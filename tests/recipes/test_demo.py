@@ -48,3 +48,14 @@ def test_installed_outside_the_checkout_the_demo_runs(tmp_path, origin):
     assert located.startswith(str(site))
     subprocess.run([python.with_name("kleash"), "demo", "iterations=2"], cwd=tmp_path, check=True)
     assert load_run(tmp_path / "runs" / "demo" / "beta-0").summary["status"] == "finished"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_agent_learns_to_use_its_calculator(tmp_path, seed):
+    result = kleash("demo", "--agent", f"seed={seed}", cwd=tmp_path, timeout=900)
+    assert result.returncode == 0, result.stderr
+    run = load_run(tmp_path / "runs" / "agent-demo" / "agent")
+    print(result.stdout)
+    assert run.summary["start"]["accuracy"] < 0.5 < 0.9 < run.summary["end"]["accuracy"]
+    assert "tool calculator: 1924" in kleash("sample", run.path, "37*52", "--temperature=0").stdout

@@ -1,0 +1,93 @@
+"""Episodes against the exact answer, on a dialogue that is small enough to list."""
+
+from itertools import product
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kleash.api import train
+from kleash.models.compute import Compute
+from kleash.storage.trajectories import Trajectories
+from support import enumerable, two_turns
+from support.enumerable import EOS, PROMPT
+from support.learners import parameters_of
+from support.models import plain_log_probs
+from support.runs import changed, plan_of
+
+TURNS = {"": [EOS]} | {a: ["abc".index(a), EOS] for a in "abc"}
+TURNS |= {a + b: ["abc".index(a), "abc".index(b)] for a, b in product("abc", repeat=2)}
+TEXTS = list(product(TURNS, repeat=2))
+PARTS = [(TURNS[one], list(map("abc".index, two_turns.observation(one))), TURNS[two]) for one, two in TEXTS]
+IDS = [[*one, *seen, *two] for one, seen, two in PARTS]
+MASKS = [[1] * len(one) + [0] * len(seen) + [1] * len(two) for one, seen, two in PARTS]
+SCORES = torch.tensor([two_turns.score(*texts) for texts in TEXTS])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return enumerable.save_model(tmp_path_factory.mktemp("two-turns"))
+
+
+def token_log_probs(model):
+    return [plain_log_probs(model, PROMPT, ids) * torch.tensor(mask) for ids, mask in zip(IDS, MASKS, strict=True)]
+
+
+def log_probs(model):
+    return torch.stack([own.sum() for own in token_log_probs(model)])
+
+
+@pytest.mark.parametrize(
+    ("ppo", "placement"),
+    [({"lam": 1}, "reward"), ({"lam": 1, "critic": "shared"}, "loss"), ({"advantage": "rloo"}, "reward")],
+    ids=str,
+)
+def test_the_expected_gradient_is_the_exact_one_whatever_the_columns_hold_for_context(model, ppo, placement):
+    changes = {"ppo": ppo, "rollout.samples_per_prompt": 2}
+    learner = plan_of(enumerable.settings(model, 0.5, placement), changes).learner.build(Compute())
+    reference, policy = AutoModelForCausalLM.from_pretrained(model), learner.policy.model
+    torch.manual_seed(0)
+    with torch.no_grad(), learner.policy.trunk.own_attention():
+        for parameter in parameters_of(learner).values():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+        columns = {
+            name: [own.masked_fill(own == 0, junk).tolist() for own in token_log_probs(source)]
+            for name, source, junk in (("logprobs", policy, -9.0), ("ref_logprobs", reference, -1.0))
+        }
+    columns["values"] = [[0.1 * at if is_action else 50.0 for at, is_action in enumerate(mask)] for mask in MASKS]
+    columns |= {"completion_ids": IDS, "action_mask": MASKS, "reward": SCORES.tolist(), "row": list(range(len(IDS)))}
+    columns = {name: own + (own if name == "row" else own[:1] * len(own)) for name, own in columns.items()}
+    columns |= {"prompt_ids": [PROMPT] * 2 * len(IDS), "finished": [True] * 2 * len(IDS)}
+    experience = learner.prepare(Trajectories(pa.table(columns)))
+
+    with learner.policy.trunk.own_attention():
+        episodes = log_probs(policy)
+    assert episodes.exp().sum().item() == pytest.approx(1)
+    objective = enumerable.objective(episodes, log_probs(reference).detach(), 0.5, SCORES)
+    exact = torch.cat([part.flatten() for part in torch.autograd.grad(objective, list(policy.parameters()))])
+    expected = torch.zeros_like(exact)
+    for row, mask in enumerate(MASKS):
+        policy.zero_grad()
+        learner.backward(experience.select(np.array([row])))
+        gradient = torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
+        expected -= episodes[row].detach().exp() * sum(mask) * gradient
+    assert (expected / expected.norm() - exact / exact.norm()).norm() < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("changes", "beta"), [({}, 0.2), ({}, 1.0), ({"algorithm": "rloo"}, 0.2)], ids=str)
+def test_training_gains_95_percent_of_the_optimums_gain(model, tmp_path, changes, beta):
+    settings = enumerable.settings(model, beta, "reward")
+    del settings["reward"]
+    if changes:
+        del settings["ppo"]["critic_lr"]
+    environment = {"factory": f"{two_turns.__file__}:TwoTurns", "mode": "dialogue"}
+    run = train(changed(settings | changes, {"rollout.max_new_tokens": 2}), environment=environment, out=tmp_path)
+    with torch.no_grad():
+        start, end = (log_probs(AutoModelForCausalLM.from_pretrained(own)) for own in (model, run.path / "final"))
+    before, after = (enumerable.objective(policy, start, beta, SCORES) for policy in (start, end))
+    share = float((after - before) / (beta * (start + SCORES / beta).logsumexp(0) - before))
+    print(f"share of the optimum's gain: {share:.4f}")
+    assert share >= 0.95
