@@ -23,13 +23,13 @@ def named_in(*pages):
 
 @pytest.mark.parametrize("schema", [TrainSettings, SFTSettings, RewardModelSettings, DPOSettings])
 def test_every_setting_is_documented(schema):
-    names, documented = set(setting_names(schema)), named_in("settings.md", "rewards.md", "data.md")
+    names, documented = set(setting_names(schema)), named_in("settings.md", "rewards.md", "data.md", "agents.md")
     leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
     own_keys = {re.sub(r"^(reward|judge|(eval\.)?(prompts|data))\.", "", name) for name in leaves}
     assert own_keys - documented <= {"builtin", "url", "rubric"}  # these are shown as whole scorers
 
 
-def test_every_metric_is_documented(task, tiny, tmp_path):
+def test_every_metric_is_documented(task, agent_task, tiny, tmp_path):
     rows = [{"prompt": f"{n}:", "completion": "a", "chosen": "a", "rejected": "b"} for n in range(40)]
     runs = [
         train(
@@ -40,11 +40,13 @@ def test_every_metric_is_documented(task, tiny, tmp_path):
             ppo={"importance_cap": 2},
             rollout={"samples_per_prompt": 2, "resample_tied": 1},
         ),
+        train(agent_task, out=tmp_path / "agent", iterations=1, reward=[]),
         sft(model=tiny, data=rows, out=tmp_path / "sft"),
         dpo(model=tiny, data=rows, out=tmp_path / "dpo"),
         train_reward(model=tiny, data=rows, out=tmp_path / "reward"),
     ]
-    assert {tag for run in runs for line in run.metrics for tag in line} - named_in("metrics.md") == {"iteration"}
+    tags = {re.sub(r"^tools/\w+", "tools/NAME", tag) for run in runs for line in run.metrics for tag in line}
+    assert tags - named_in("metrics.md") == {"iteration"}
 
 
 def test_links_between_pages_lead_somewhere():

@@ -35,11 +35,13 @@ def test_no_constant_reply_passes_the_word_example():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sentiment", "chat-lora", "chat-grpo", "gsm8k"])
+@pytest.mark.parametrize("name", ["sentiment", "chat-lora", "chat-grpo", "gsm8k", "password"])
 def test_an_example_trains_and_saves_a_plain_model(tmp_path, name):
     short = {"iterations": 1, "eval.size": 2, "rollout": {"workers": 0, "batch_size": 4, "max_new_tokens": 8}}
     if name == "chat-grpo":
         short |= {"ppo.loss": f"{EXAMPLES}/own_loss.py:soft_clip", "rollout.samples_per_prompt": 2}
+    if name == "password":
+        short["rollout.samples_per_prompt"] = 2
     if name == "gsm8k":  # the Hub's datasets may be out of reach
         short["prompts"] = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(20)]
     run = train(EXAMPLES / f"{name}.yaml", out=tmp_path, **short)
