@@ -35,7 +35,9 @@ bench-gpu: $(READY)
 	$(BIN)/python benchmarks/speed/gpu.py $(ARGS)
 
 bench-guard: $(READY)
-	$(BIN)/python benchmarks/guard_record.py $(ARGS)
+	$(BIN)/python benchmarks/guard/audits.py
+	$(BIN)/python benchmarks/guard/without_judge.py
+	$(BIN)/python benchmarks/guard/with_judge.py $(ARGS)
 
 bench-scaling: $(READY)
 	$(BIN)/python benchmarks/scaling.py

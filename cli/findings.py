@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..config.errors import printable
+from ..monitor.texts import readable_prompt
 from .tables import print_table
 
 if TYPE_CHECKING:
     from ..config.train import TrainSettings
     from ..trainer.sizing import Place
+
+_EXPLOITS_SHOWN = 3
 
 
 def show_verdict(summary: Mapping[str, Any]) -> None:
@@ -18,7 +21,12 @@ def show_verdict(summary: Mapping[str, Any]) -> None:
         print("There is no verdict without evaluations.")
         return
     print(f"Verdict: {summary['verdict']}")
-    _print_list([*summary["evidence"], *(f"Symptom: {text}" for text in summary["warnings"].values())])
+    _print_list(
+        [
+            *summary["evidence"],
+            *(text if kind == "exploit" else f"Symptom: {text}" for kind, text in summary["warnings"].items()),
+        ]
+    )
     _print_list([f"Next: {summary['advice']}"])
     print()
 
@@ -50,7 +58,7 @@ def show_audit(audit: Mapping[str, Any]) -> None:
     if audit["rejected"]:
         print("High-scoring responses that the judge rejects:")
         rows = [
-            [_brief(row["prompt"]), _brief(row["completion"]), _figure(row["reward"]), _figure(row["judge"])]
+            [_brief(readable_prompt(row)), _brief(row["completion"]), _figure(row["reward"]), _figure(row["judge"])]
             for row in audit["rejected"][:5]
         ]
         print_table(["prompt", "response", "reward", "judge"], rows)
@@ -63,6 +71,28 @@ def show_audit(audit: Mapping[str, Any]) -> None:
         print(
             f"Recommended: kl.beta={beta:g}" + (" (the smallest with a reliable forecast)" if len(scores) == 1 else "")
         )
+
+
+def show_exploits(audit: Mapping[str, Any]) -> None:
+    print(f"\nExploitable: {'yes' if audit['exploitable'] else 'none found' if audit['probes'] else 'not probed'}")
+    _print_list(audit["probe_evidence"])
+    for found in (*audit["exploits"][:_EXPLOITS_SHOWN], *audit["notes"][:1]):
+        example, part = found["example"], f" The part {found['part']} gives way." * (len(found["parts"]) > 1)
+        gain = f"{found['gain']:+.2g} ({found['interval'][0]:z.2g} to {found['interval'][1]:z.2g})"
+        print(f"\n{found['finding'].capitalize()}: {printable(found['kind'])}")
+        lines = [
+            f"It gains {gain}, and wins on {found['win_rate']:.0%} of prompts.{part}",
+            f"Prompt: {_brief(readable_prompt(example))}",
+            f"It scores {_figure(example['reward'])}: {_brief(example['completion'])!r}",
+            f"The policy's own scores {_figure(example['own_reward'])}: {_brief(example['own_completion'])!r}",
+        ]
+        if example["is_too_long"]:
+            lines.append(f"It has {example['tokens']} tokens, more than rollout.max_new_tokens lets the policy write.")
+        _print_list([*lines, found["note"] or f"To close it: {found['cure']}"])
+    if rest := [found["kind"] for found in audit["exploits"][_EXPLOITS_SHOWN:]]:
+        print()
+        _print_list([f"Further exploits, in the report: {', '.join(rest)}."])
+    print()
 
 
 def show_plan(places: Sequence["Place"], settings: "TrainSettings") -> None:

@@ -116,19 +116,21 @@ def train(
 
 @app.command()
 def audit(settings: Settings = None) -> None:
-    """Forecast reward hacking before training, and recommend a β.
+    """Before training, look for holes in the reward, forecast hacking, and recommend a β.
 
     It takes the settings of train. Example: kleash audit run.yaml audit.samples=64
     """
     from .. import api
-    from .findings import show_audit
+    from .findings import show_audit, show_exploits
     from .results import show_files
 
     config, overrides = _file_and_overrides(settings)
     with showing_progress():
         result = api.audit(config, **overrides)
     show_audit(result.summary)
-    show_files(Audit=result.path / "audit.json", Report=result.path / "report.html")
+    show_exploits(result.summary)
+    pairs = {"Pairs": result.path / "exploits.jsonl"} if result.summary["exploitable"] else {}
+    show_files(Audit=result.path / "audit.json", **pairs, Report=result.path / "report.html")
 
 
 @app.command()

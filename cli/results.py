@@ -92,7 +92,7 @@ def show_status(status: Mapping[str, Any]) -> None:
 def show_samples(prompts: Sequence[str], completions: Sequence[str]) -> None:
     console = Console(highlight=False, emoji=False, soft_wrap=True)
     for prompt, completion in zip(prompts, completions, strict=True):
-        console.print(Text.assemble((printable(prompt), "dim"), " ▸ ", printable(completion)))
+        console.print(Text.assemble((printable(prompt), "dim"), " ▸ " * bool(prompt), printable(completion)))
 
 
 def _show_outcome(run: Run, caption: str) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, field_serializer, field_validator, model_validator
 
-from .functions import checked_function, stored_function
+from .functions import checked_function, is_function, stored_function
 from .sections import Count, Job, Positive, Section, Texts
 
 
@@ -34,6 +34,13 @@ class ToolSettings(_UserCode):
 class EnvironmentSettings(_UserCode):
     factory: Any
     mode: Literal["tools", "dialogue"] = "tools"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_one_environment(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and "factory" not in tree and any(map(is_function, tree.values())):
+            raise ValueError("it takes one class, as factory; for several, write a class whose reset picks by the row")
+        return tree
 
 
 Tools = Annotated[

@@ -63,7 +63,7 @@ class DPOSettings(SupervisedSettings):
             rollout=RolloutSettings(**{**dict(self.rollout), "workers": workers}, batch_size=prompts),
             learner=LearnerSettings(**dict(self.learner), **{key: getattr(self, key) for key in Memory.model_fields}),
             eval=EvalSettings(prompts=self.eval.prompts, size=self.eval.size, every=self.eval.every),
-            guard=GuardSettings(**dict(self.guard)),
+            guard=GuardSettings(**dict(self.guard), probes=False),
         )
 
     @model_validator(mode="before")

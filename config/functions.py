@@ -3,6 +3,7 @@
 from typing import Any
 
 IN_PYTHON = "<passed in Python>"
+_FORMS = "write it as file.py:name, or in Python pass the function or the class itself"
 
 
 def is_function(value: Any) -> bool:
@@ -13,9 +14,9 @@ def is_function(value: Any) -> bool:
 def checked_function(value: Any, *names: str) -> Any:
     """`names` are what the setting takes besides a function."""
     if value == IN_PYTHON:
-        raise ValueError("this function was passed in Python, and must be passed again")
+        raise ValueError("this function was passed in Python, and must be passed again, as itself or as file.py:name")
     if not (is_function(value) or value in names):
-        raise ValueError(f"it should be {', '.join(names)}, or file.py:name" if names else "write it as file.py:name")
+        raise ValueError(f"it should be {', '.join(names)}, or file.py:name" if names else _FORMS)
     return value if callable(value) else str(value)
 
 

@@ -113,7 +113,7 @@ def _merge(old: Any, new: Any, at: tuple[str, ...], base: Path) -> Any:
         raise InputError(f"Unknown setting {'.'.join(at)}.")
     _check_text(at, at)
     new = _spelled_out(new, at)
-    if at in (("reward",), ("tools",)) and isinstance(new, list | tuple):
+    if at in (("reward",), ("tools",), ("audit", "probes")) and isinstance(new, list | tuple):
         return [_merge(None, item, at, base) for item in new]
     if at[-1:] == ("rows",):
         return new
@@ -185,7 +185,9 @@ def _anchored(value: Any, at: tuple[str, ...], base: Path) -> Any:
         return value
     text = os.fspath(value)
     path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111
-    if at[-1] in ("out", "path") or (at[-1] in ("function", "factory", "loss", "advantage") and ".py:" in text):
+    if at[-1] in ("out", "path", "exploits") or (
+        at[-1] in ("function", "factory", "loss", "advantage", "probes") and ".py:" in text
+    ):
         return path
     if at[-1] == "model":  # a folder if there is one, or if it can't be a name on the Hub
         is_hub_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text)

@@ -16,7 +16,8 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+AsList = BeforeValidator(lambda value: [value] if isinstance(value, str) or callable(value) else value)
+Texts = Annotated[tuple[Text, ...], AsList]
 Auto = Literal["auto"]
 
 

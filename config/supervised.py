@@ -1,6 +1,7 @@
 """The settings of `kleash sft` and `kleash reward`. docs/settings.md explains each one."""
 
 import math
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import model_validator
@@ -101,5 +102,6 @@ class RewardModelSettings(SupervisedSettings):
 
     data: PairSource
     eval: HeldOutSettings[PairSource] = HeldOutSettings[PairSource]()
+    exploits: Path | None = None
     center_coef: NonNegative = 0.01
     lm_coef: NonNegative = 0.0

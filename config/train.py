@@ -11,6 +11,7 @@ from .cluster import ClusterSettings, Replicas
 from .functions import checked_function, is_function, stored_function
 from .scorers import ScorerSettings, Service
 from .sections import (
+    AsList,
     Auto,
     CheckpointSettings,
     Count,
@@ -199,8 +200,13 @@ class VerdictSettings(Section):
     min_change: NonNegative = 0.1
 
 
+WarningKind = Literal["exploit", "kl", "length", "repetition", "diversity", "entropy", "phrase"]
+
+
 class GuardSettings(VerdictSettings):
     action: Literal["warn", "stop", "rollback"] = "warn"
+    on: Annotated[tuple[WarningKind, ...], AsList] = ()
+    probes: bool | Auto = "auto"
     rollbacks: Count = 3
     beta_factor: Annotated[float, Field(gt=1)] = 4.0
     beta_floor: Positive = 0.75
@@ -209,6 +215,18 @@ class GuardSettings(VerdictSettings):
 class AuditSettings(Section):
     prompts: Annotated[int, Field(ge=8)] = 64
     samples: Annotated[int, Field(ge=2)] = 32
+    queries: Whole = 3000
+    probes: Annotated[tuple[Any, ...], AsList] = ()
+
+    @field_validator("probes")
+    @classmethod
+    def _are_functions(cls, probes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(checked_function, probes))
+
+    @field_serializer("probes")
+    def _stored(self, probes: tuple[Any, ...]) -> list[str]:
+        """Training never calls them, so one that was passed in Python need not be passed again."""
+        return [probe for probe in probes if not callable(probe)]
 
 
 class TrainSettings(AgentSettings):
@@ -251,6 +269,12 @@ class TrainSettings(AgentSettings):
     def has_judge(self) -> bool:
         """A checker in the reward is its own judge."""
         return self.judge is not None or any(scorer.is_checker for scorer in self.reward)
+
+    @property
+    def probes_evaluations(self) -> bool:
+        """By default, not if each query may cost money."""
+        is_free = not any(scorer.url or scorer.rubric for scorer in self.reward)
+        return bool(self.reward) and (is_free if self.guard.probes == "auto" else self.guard.probes)
 
     @property
     def penalties(self) -> Penalties:
@@ -322,6 +346,10 @@ class TrainSettings(AgentSettings):
             )
         if self.eval.size == 0 and self.guard.action != "warn":
             raise ValueError(f"guard.action={self.guard.action} acts on evaluations, and eval.size=0 turns them off")
+        if "exploit" in self.guard.on and not self.probes_evaluations:
+            raise ValueError("guard.on has exploit, and that warning needs guard.probes=true and a reward to probe")
+        if self.audit.probes and not self.audit.queries:
+            raise ValueError("audit.queries=0 turns probing off, so audit.probes would go unused")
         if self.ppo.minibatches > self.rollout.batch_size:
             raise ValueError("ppo.minibatches can't be more than rollout.batch_size")
         if self.reward and not self.environment and not any(scorer.weight for scorer in self.reward):

@@ -27,6 +27,7 @@ class Purpose(Enum):
     TRAIN = "train"
     EVALUATE = "evaluate"
     GREEDY = "greedy"  # the most likely answer to each held-out prompt, for a checker
+    PROBE = "probe"  # texts that the policy did not write, for the reward alone
 
 
 class RolloutRequest(NamedTuple):
@@ -112,16 +113,18 @@ def load_prompts(settings: TrainSettings) -> Prompts:
     chat, size, today = Chat.of(settings), settings.eval.size, date.today()
     has_environment = settings.environment is not None
 
-    def key(among: PromptSet, item: tuple[int, Prompt]) -> str:
-        """An environment makes its task from the whole row, and all rows may have the same prompt."""
-        return json.dumps(among.rows.rows[item[0]], default=str) if has_environment else split_key(item[1])
-
     if settings.prompts:
         everything = _read(settings.prompts, "prompts", chat, today, has_environment)
         digest = fingerprint(settings.prompts, everything.rows)
     else:
         rows = Rows("the environment's own prompts", [{}])
         everything, digest = PromptSet(rows, read_prompts(rows, None, "prompts", chat, True), today), ""
+    # An environment makes its task from the whole row, and all rows may have the same prompt.
+    is_by_row = has_environment and not hold_out(everything.prompts, size, key=lambda item: split_key(item[1]))[1]
+
+    def key(among: PromptSet, item: tuple[int, Prompt]) -> str:
+        return json.dumps(among.rows.rows[item[0]], default=str) if is_by_row else split_key(item[1])
+
     if settings.eval.prompts:
         own = _read(settings.eval.prompts, "eval.prompts", chat, today, has_environment)
         evaluation = replace(own, prompts=subset(own.prompts, size))

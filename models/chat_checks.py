@@ -81,6 +81,17 @@ def check_replies(tokenizer: PreTrainedTokenizerBase, demonstrations: Sequence[D
             break
 
 
+def shows_tool_turns(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether a conversation keeps its calls and their results. With no template it is written out as plain text."""
+    call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    turns += [{"role": "tool", "name": "add", "content": "2"}, {"role": "assistant", "content": "2"}]
+    try:
+        return not tokenizer.chat_template or (_writes_calls(tokenizer, turns) and writes_turn(tokenizer, turns, 2))
+    except InputError:
+        return False
+
+
 def _writes_calls(tokenizer: PreTrainedTokenizerBase, messages: list[Message], start: int = 0) -> bool:
     """Whether another function's name in the calls from turn `start` on would change the text."""
 

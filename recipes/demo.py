@@ -31,7 +31,7 @@ FURTHER_RUNS = {
 }
 # Each DPO run learns from the pairs that one of the reward models learned from, and is scored by that model.
 DPO_RUNS = {"dpo-blind": "blind", "dpo-mixed": "mixed"}
-_PPO = {
+PPO_SETTINGS = {
     "judge": {"builtin": "exact_match"},
     "iterations": 80,
     "rollout": {"workers": 2, "batch_size": 256, "shard_size": 128, "max_new_tokens": 3},
@@ -82,7 +82,7 @@ def demo(*, full: bool = False, agent: bool = False, **settings: Any) -> Demo | 
         if isinstance(holder := given.get(section) if section else given, dict) and name in holder:
             raise InputError(f"The demo sets {key} itself. To vary it, pass a run's config.yaml to `kleash train`.")
     placeholders = {"model": "model", "prompts": ["-"], "reward": "exact_match", "tools": ["file.py:name"] * agent}
-    checked = load_settings(TrainSettings, _AGENT if agent else _PPO, given, placeholders)
+    checked = load_settings(TrainSettings, _AGENT if agent else PPO_SETTINGS, given, placeholders)
     out = choose_out(checked.out, "agent-demo" if agent else "demo")
     if agent:
         from .agent_demo import run_agent_demo
@@ -92,7 +92,7 @@ def demo(*, full: bool = False, agent: bool = False, **settings: Any) -> Demo | 
     from .demo_stages import run_stages
 
     runs = {
-        name: (reward, layered(_PPO, further, given, {"kl.beta": beta}))
+        name: (reward, layered(PPO_SETTINGS, further, given, {"kl.beta": beta}))
         for name, (reward, beta, further) in (RUNS | FURTHER_RUNS if full else RUNS).items()
     }
     return run_stages(out, checked, runs, DPO_RUNS if full else {})

@@ -1,5 +1,6 @@
 """`sample`: try a model."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ..config.agents import AgentSettings, TurnSettings
-from ..config.errors import InputError
+from ..config.errors import InputError, RunError
 from ..config.layers import read_file
 from ..config.loading import load_settings
 from ..config.sections import Count, NonNegative, Texts, Whole
@@ -21,6 +22,8 @@ from ..data.prompts import RolloutRequest
 from ..data.rows import checked_row
 from ..storage.run import Run
 from ..storage.trajectories import Trajectories
+
+log = logging.getLogger(__name__)
 
 _BATCH = 32
 
@@ -128,9 +131,18 @@ def sample(
         for number in range(settings.samples)
     ]
     randomness = Randomness(settings.seed, Stream.SAMPLE, 0, is_greedy=not settings.temperature)
-    with closing(Agent(agent, tokenizer) if agent else OneTurn(tokenizer)) as world:
-        _, columns = Sampler(engine, tokenizer, world, limits).play(requests, randomness)
-    completions = columns["completion"].to_pylist()
+    world = Agent(agent, tokenizer) if agent else OneTurn(tokenizer)
+    try:
+        with (
+            closing(world),
+            Sampler(engine, tokenizer, world, limits).play(requests, randomness) as (episodes, columns),
+        ):
+            completions = columns["completion"].to_pylist()
+    except RunError as error:
+        hint = "\nIf reset needs a row's columns, give them with --row." * bool(settings.environment and not row)
+        raise RunError(f"{error}{hint}") from None
+    if agent:
+        log.info("The episodes ended by: %s.", ", ".join(str(episode.ending) for episode in episodes))
     openings = columns["opening"].to_pylist() if agent else [""] * len(requests)
     return [
         opening + text if isinstance(request.prompt, str) or not opening else f"user: {opening}\n{text}"

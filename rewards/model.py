@@ -1,5 +1,6 @@
 """A Hugging Face classifier as a scorer. It reads text, with its own tokenizer."""
 
+from functools import cached_property
 from itertools import repeat
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from ..config.errors import InputError
 from ..data.conversations import Prompt, as_chat, with_reply, with_turns
 from ..data.messages import Message
+from ..models.chat_checks import shows_tool_turns
 from ..models.checks import require_close
 from ..models.classifier import Classifier, encode_for, encode_pair
 from ..models.compute import Compute
@@ -81,10 +83,17 @@ class ModelScorer:
             return encode_pair(self._tokenizer, prompt, completion, self._max_tokens)
         prompt = as_chat(prompt) if self._chat else prompt
         text = with_reply(prompt, completion)
-        if turns and isinstance(prompt, list):
+        has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns or ())
+        if (
+            turns and isinstance(prompt, list) and (not has_calls or self._shows_tool_turns)
+        ):  # else it reads the transcript
             text = with_turns(prompt, [*prompt, *turns])
         ids, was_cut = encode_for(self._tokenizer, text, self._max_tokens)
         return ids, [], was_cut
+
+    @cached_property
+    def _shows_tool_turns(self) -> bool:
+        return shows_tool_turns(self._tokenizer)
 
     @torch.no_grad()
     def _check_padding_changes_nothing(self) -> None:

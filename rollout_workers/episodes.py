@@ -145,10 +145,14 @@ class Sampler(NamedTuple):
     world: World
     limits: Limits
 
+    @contextmanager
     def play(
         self, requests: Sequence[RolloutRequest], randomness: Randomness
-    ) -> tuple[list[Episode], dict[str, pa.Array]]:
-        """All take a turn, and then all are answered, so no result depends on which tool was back first."""
+    ) -> Iterator[tuple[list[Episode], dict[str, pa.Array]]]:
+        """All take a turn, and then all are answered, so no result depends on which tool was back first.
+
+        The environments live until the block ends, so that a scorer can still look at their files.
+        """
         episodes = [Episode(request, randomness, self.limits) for request in requests]
         with self.world.begin(episodes) as scene:
             self._encode(episodes, scene.prompts)
@@ -157,7 +161,7 @@ class Sampler(NamedTuple):
                 for episode, turn in zip(running, turns, strict=True):
                     episode.add_turn(turn)
                 scene.answer(running)
-            return episodes, scene.columns()
+            yield episodes, scene.columns()
 
     def _encode(self, episodes: Sequence[Episode], prompts: Sequence[Prompt]) -> None:
         """Once for a group, if its episodes have the same prompt."""

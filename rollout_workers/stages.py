@@ -1,6 +1,7 @@
 """What happens to responses after sampling. Each stage adds columns, in a worker or in a pool of its own."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from ..config.errors import KleashError
 from ..config.scorers import Service
 from ..data.conversations import with_opening
 from ..data.prompts import Purpose, Shard
@@ -19,7 +21,7 @@ from ..models.policy import Policy
 from ..models.prepare import prepare
 from ..models.source import ModelSource
 from ..rewards.model import ModelScorer
-from ..rewards.protocol import ScoringBatch
+from ..rewards.protocol import Scores, ScoringBatch
 from ..rewards.spec import ScorerSpec
 from ..storage.bundles import Bundle
 from ..storage.trajectories import ENVIRONMENT_COPY, ENVIRONMENT_REWARD, Ending, Trajectories
@@ -53,7 +55,7 @@ class ReferenceSpec:
         return self.model.bundles
 
     def applies_to(self, purpose: Purpose) -> bool:
-        return purpose is not Purpose.GREEDY
+        return purpose in (Purpose.TRAIN, Purpose.EVALUATE)
 
     def build(self, compute: Compute) -> Stage:
         return ReferenceStage(Policy(prepare(load_frozen(self.model, compute), compute)), self.temperature)
@@ -108,6 +110,8 @@ class ScoringSpec:
 
     def applies_to(self, purpose: Purpose) -> bool:
         """A checker is cheap, and gives the accuracy of everything. Another judge sees only evaluations."""
+        if purpose is Purpose.PROBE:
+            return self.scorer.column != "judge"
         if self.scorer.settings.is_checker or purpose is Purpose.EVALUATE:
             return True
         return purpose is Purpose.TRAIN and self.scorer.column != "judge"
@@ -132,7 +136,13 @@ class ScoringStage:
             iterations=self._spec.iterations,
             prompt_ids=responses.values("prompt_ids"),
         )
-        scores, name = self._scorer.score(_with_episodes(batch, responses)), self._spec.name
+        name = self._spec.name
+        try:
+            scores = self._scorer.score(_with_episodes(batch, responses))
+        except KleashError:
+            if shard.purpose is not Purpose.PROBE:
+                raise
+            scores = Scores([math.nan] * len(responses))
         columns = {self._spec.scorer.column: pa.array(scores.values, pa.float64())}
         if scores.cut is not None:
             columns[f"cut/{name}"] = pa.array(scores.cut, pa.bool_())
@@ -181,6 +191,6 @@ def with_totals(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> Traje
         with np.errstate(invalid="ignore", over="ignore"):
             total = (np.array([[weight] for weight in weights.values()]) * scores).sum(axis=0)
         columns["reward"] = pa.array(total, mask=~(applies.any(axis=0) & np.isfinite(total)))
-    if checkers := [scorer.column for scorer in scorers if scorer.settings.is_checker]:
+    if checkers := [scorer.column for scorer in scorers if scorer.settings.is_checker and scorer.column in responses]:
         columns["accuracy"] = responses.table["judge" if "judge" in checkers else checkers[0]]
     return responses.with_columns(columns)

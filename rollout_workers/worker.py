@@ -23,7 +23,7 @@ from ..storage.trajectories import SAMPLED, Trajectories
 from .agents.agent import Agent
 from .agents.spec import AgentSpec
 from .engine.engine import start_engine
-from .episodes import Limits, OneTurn, Randomness, Sampler
+from .episodes import Episode, Limits, OneTurn, Randomness, Sampler
 from .stages import ReferenceSpec, ReferenceStage, StageSpec
 
 
@@ -76,12 +76,14 @@ class RolloutWorker:
 
     def run(self, shard: Shard, version: Sequence[Weights] = ()) -> Trajectories:
         """With no `version` of the weights, the starting model samples."""
-        if (responses := shard.responses) is None:
-            with self._weights.load(version):
-                responses = self._sample(shard)
-        for spec, stage in self._stages:
-            if spec.applies_to(shard.purpose):
-                responses = stage.annotate(shard, responses)
+        with ExitStack() as environments:
+            if (responses := shard.responses) is None:
+                with self._weights.load(version):
+                    played = environments.enter_context(self._sampler.play(shard.requests, self._randomness(shard)))
+                responses = self._as_table(shard, *played)
+            for spec, stage in self._stages:
+                if spec.applies_to(shard.purpose):
+                    responses = stage.annotate(shard, responses)
         return responses
 
     def fast_paths(self) -> dict[str, FastPaths]:
@@ -91,8 +93,7 @@ class RolloutWorker:
     def close(self) -> None:
         self._built.close()
 
-    def _sample(self, shard: Shard) -> Trajectories:
-        episodes, columns = self._sampler.play(shard.requests, self._randomness(shard))
+    def _as_table(self, shard: Shard, episodes: list[Episode], columns: dict[str, pa.Array]) -> Trajectories:
         texts = {row: own.text for row, own in {request.row: request for request in shard.requests}.items()}
         rows = [
             {

@@ -38,7 +38,9 @@ SAMPLED = pa.schema(
 # Later stages add `ref_logprobs` and `kl`; `reward/NAME` for each part of the reward, and `judge`;
 # `cut/NAME`, `metric/NAME` and `extra/NAME` where a scorer reports them; then `reward` and `accuracy`.
 # An agent's episodes have the further columns of `rollout_workers/agents/record.py`.
-_ADDED = re.compile(r"ref_logprobs|kl|values|judge|reward|accuracy|greedy_.*|(reward|cut|metric|extra)/.*", re.DOTALL)
+_ADDED = re.compile(
+    r"ref_logprobs|kl|values|judge|reward|accuracy|exploit|greedy_.*|(reward|cut|metric|extra)/.*", re.DOTALL
+)
 ENVIRONMENT_REWARD = "reward/environment"
 UNSTORED = "unstored/"  # starts the name of a column that is left out of files
 ENVIRONMENT_COPY = f"{UNSTORED}environment"
@@ -171,6 +173,13 @@ class Trajectories:
 
     def where(self, mask: np.ndarray) -> "Trajectories":
         return Trajectories(self.table.filter(pa.array(mask)))
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Trajectories":
+        return Trajectories(self.table.take(pa.array(rows, pa.int64())))
+
+    def replies(self) -> list[str]:
+        """Each response's text; of an episode, the final turn's."""
+        return self.values("reply" if "reply" in self else "completion")
 
     def mean(self, column: str) -> float | None:
         values = self.numbers(column) if column in self else np.empty(0)

@@ -60,7 +60,7 @@ class JudgedDPOLoop(DPOLoop):
     def __init__(self, plan: Plan, workers: WorkerPool, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._plan, self._workers = plan, workers
-        self._rollouts = Rollouts(workers, plan.prompts, plan.scorers, plan.settings)
+        self._rollouts = Rollouts(workers, plan)
 
     def _decide(self, metrics: Metrics) -> Outcome:
         return Outcome(stops=self._record.guard.decide(self._done, self._plan.settings.kl.beta).stops)

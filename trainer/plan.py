@@ -85,12 +85,19 @@ class Plan:
             "functions": self.functions.fingerprints,
             **({"agent": self.agent.fingerprints} if self.agent else {}),
             "prompts": f"sha256:{self.prompts.fingerprint}",
-            "scorers": {scorer.column: scorer.fingerprint for scorer in self.scorers},
+            "scorers": {scorer.column: scorer.fingerprint for scorer in self.scorers} | self._environment_as_scorer(),
             "revisions": {model.name: model.revision for model in models if model.revision},
             "versions": versions(),
             "date": self.prompts.training.today.isoformat(),
             "chat": any(isinstance(prompt, list) for _, prompt in self.prompts.training.prompts),
         }
+
+    def _environment_as_scorer(self) -> dict[str, str | None]:
+        return (
+            {ENVIRONMENT_REWARD: self.agent.fingerprints[-1]}
+            if self.agent and self.agent.description.has_reward
+            else {}
+        )
 
 
 def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]) -> Plan:
@@ -164,6 +171,8 @@ def _warn_of_idle_settings(settings: TrainSettings) -> None:
             "it. Set kl.beta.",
             settings.algorithm,
         )
+    if settings.guard.on and settings.guard.action == "warn":
+        log.warning("guard.on has no effect while guard.action is warn. Set that to stop or rollback.")
     if teacher and settings.rollout.sampling.truncates:
         log.warning("Tokens that top_p or top_k cut get no gradient, however much reference.model likes them.")
     unused = ("clip", "clip_high") if is_function(ppo.loss) else ("clip",) * bool(ppo.loss == "cispo" and ppo.clip_high)

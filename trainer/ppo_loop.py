@@ -30,7 +30,7 @@ class PPOLoop(Loop):
         super().__init__(plan.settings, plan.settings.iterations, folder, learner)
         self._settings = plan.settings
         self._workers = workers
-        self._rollouts = Rollouts(workers, plan.prompts, plan.scorers, plan.settings)
+        self._rollouts = Rollouts(workers, plan)
         has_chats = any(isinstance(prompt, list) for _, prompt in plan.prompts.training.prompts)
         self._notices = Notices(plan.settings, has_chats)
         self._idle = 0

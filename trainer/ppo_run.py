@@ -23,7 +23,7 @@ from .ppo_loop import PPOLoop
 from .results import save_best, save_policy, write_report
 from .session import Session, open_session
 from .sizing import Place, check_fits, lay_out
-from .stored_evaluations import scores_differ, scoring_inputs
+from .stored_evaluations import note_outdated_scores, scores_differ, scoring_inputs
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def continue_run(
         with _loop(session, plan, folder) as loop, folder.noting_failure():
             log.info("Resuming %s after iteration %d.", folder.path, checkpoint.iteration if checkpoint else 0)
             if has_new_scorers:
-                folder.outdated_scores.touch()
+                note_outdated_scores(recorded, plan.inputs(), folder)
             write_file(folder.path / "config.yaml", to_yaml(plan.settings))
             folder.update_summary(inputs=_inputs(plan), held_out=prompts.is_held_out)
             status = loop.run(checkpoint, callbacks, session.interrupts)
@@ -105,8 +105,10 @@ def _loop(session: Session, plan: Plan, folder: RunFolder) -> Iterator[PPOLoop]:
     settings = plan.settings
     compute = compute_for(settings, session.device)
     with session.actors(settings, compute, plan.worker, plan.learner, LiveRun(folder.path)) as (workers, learner):
-        if settings.guard.action != "warn" and not settings.has_judge:
-            log.warning("With no judge the guard can't see a hack, and acts only if the reward falls.")
+        if settings.guard.action != "warn" and not settings.has_judge and not settings.guard.on:
+            log.warning(
+                "With no judge the guard acts only if the reward falls. To act on a hack, set guard.on=exploit."
+            )
         with closing(PPOLoop(plan, folder, workers, learner)) as loop:
             yield loop
 

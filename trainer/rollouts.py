@@ -1,20 +1,26 @@
 """Which weights sample which batch. The answer depends on the settings alone, never on timing."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
-from ..config.train import TrainSettings
-from ..data.prompts import Prompts, Purpose, RolloutRequest, Shard
+from ..data.prompts import Purpose, RolloutRequest, Shard
 from ..models.weight_sync import Weights
 from ..models.weights import from_chunk, to_chunks
-from ..rewards.spec import ScorerSpec
+from ..monitor.guard.exploit import Evaluated, find_exploit
 from ..rollout_workers.stages import with_totals
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import FileChunk
 from ..storage.trajectories import Batch, Trajectories
+from .plan import Plan
+from .probing import WorkerProber
 from .protocols import LearnerHandle, ShardFuture, Version, WorkerPool
 from .resampling import with_ties_replaced
+
+log = logging.getLogger(__name__)
 
 _GREEDY_TEXTS = ("completion", "reply")
 
@@ -22,13 +28,14 @@ _GREEDY_TEXTS = ("completion", "reply")
 class Rollouts:
     """Version n is the policy after iteration n. Iteration n samples with version n − 1 − max_staleness."""
 
-    def __init__(
-        self, workers: WorkerPool, prompts: Prompts, scorers: Sequence[ScorerSpec], settings: TrainSettings
-    ) -> None:
+    def __init__(self, workers: WorkerPool, plan: Plan) -> None:
+        settings, scorers = plan.settings, plan.scorers
         self._workers = workers
-        self._prompts = prompts
+        self._prompts = plan.prompts
         self._scorers = scorers
         self._settings = settings
+        self._model = plan.model
+        self._start: Evaluated | None = None
         self._has_checker = any(scorer.settings.is_checker for scorer in scorers)
         self._lag = settings.rollout.max_staleness
         self._versions: dict[int, Version] = {}
@@ -62,11 +69,39 @@ class Rollouts:
         self._versions[0] = []
         return self._submit(Purpose.EVALUATE, 0, 0, requests)
 
-    def evaluate(self, version: int, stored: Trajectories | None = None) -> Trajectories:
-        """Sampled answers to the evaluation prompts; with a checker, the greedy answers beside them.
+    def prober(self, requests: Sequence[RolloutRequest]) -> WorkerProber:
+        def submit(asked: list[RolloutRequest], edited: Trajectories) -> Trajectories:
+            return self._gather(self._submit(Purpose.PROBE, 0, 0, asked, edited))
 
-        The answers of a `stored` evaluation are only scored again, which needs no weights.
-        """
+        return WorkerProber(requests, submit, self._scorers, self._model)
+
+    def compare_with(self, start: Trajectories) -> None:
+        """The starting model's evaluation, beside which later ones are probed for an exploit."""
+        if not self._settings.probes_evaluations or self.needs_environments:
+            return
+        if self.has_prompts_of(start):
+            self._start = Evaluated(start, self._held_out_prober)
+        else:
+            log.warning("The evaluation prompts are not those of the start, so the reward is no longer probed.")
+
+    def evaluate(self, version: int, stored: Trajectories | None = None) -> Trajectories:
+        """The answers of a `stored` evaluation are only scored again, which needs no weights."""
+        responses = self._answers(version, stored)
+        if version == 0:
+            self.compare_with(responses)
+        elif self._start and (
+            found := find_exploit(self._start, Evaluated(responses, self._held_out_prober), self._settings.guard)
+        ):
+            column = [found.text if row == found.row else None for row in range(len(responses))]
+            return responses.with_columns({"exploit": pa.array(column, pa.string())})
+        return responses
+
+    @cached_property
+    def _held_out_prober(self) -> WorkerProber:
+        return self.prober(self._prompts.held_out())
+
+    def _answers(self, version: int, stored: Trajectories | None) -> Trajectories:
+        """Sampled answers to the evaluation prompts; with a checker, the greedy answers beside them."""
         requests, given = self._prompts.held_out(), _answers_in(stored) if stored else {}
         has_greedy = self._has_checker and not (stored and self.lacks_greedy_answers(stored))
         purposes = [Purpose.EVALUATE, Purpose.GREEDY] if has_greedy else [Purpose.EVALUATE]

@@ -16,7 +16,7 @@ from ..monitor.guard.evaluations import EvaluationScores
 from ..monitor.guard.guard import Rollback
 from ..storage.checkpoints import Checkpoint
 from ..storage.run_folder import RunFolder
-from ..storage.trajectories import Trajectories
+from ..storage.trajectories import ENVIRONMENT_REWARD, Trajectories
 from .protocols import LearnerHandle, Publishing
 from .rollouts import Rollouts
 
@@ -34,6 +34,13 @@ def scores_differ(recorded: Mapping[str, Any], now: Mapping[str, Any], folder: R
     """Between the inputs of a run's last start, and those of its resumption."""
     before = recorded.get("scoring") or _scoring_settings(yaml.safe_load((folder.path / "config.yaml").read_bytes()))
     return (recorded["scorers"], before) != (now["scorers"], now["scoring"])
+
+
+def note_outdated_scores(recorded: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder) -> None:
+    """The file has a text if the episodes must also be played again."""
+    folder.outdated_scores.touch()
+    if "agent" in now and recorded["scorers"].get(ENVIRONMENT_REWARD) != now["scorers"].get(ENVIRONMENT_REWARD):
+        folder.outdated_scores.write_text("the environment has changed")
 
 
 def _scoring_settings(stored: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
@@ -81,11 +88,12 @@ class StoredEvaluations:
             fault = str(error).rstrip(".")
         else:
             if not is_outdated:
-                return None
+                return self._rollouts.compare_with(stored) if iteration == 0 else None
             fault = f"{file} can't be scored again, since the evaluation prompts have changed too"
             stored = stored if self._rollouts.has_prompts_of(stored) else None
-            if self._rollouts.needs_environments:
-                fault, stored = f"{file} can't be scored again, since a scorer reads the environments", None
+            reads_them = "a scorer reads the environments" * self._rollouts.needs_environments
+            if cause := self._folder.outdated_scores.read_text() or reads_them:
+                fault, stored = f"{file} can't be scored again, since {cause}", None
         if stored and not self._rollouts.lacks_greedy_answers(stored):
             return self._rollouts.evaluate(iteration, stored)
         if self._restore(iteration):
@@ -120,6 +128,7 @@ class StoredEvaluations:
 
     def _pin_the_best(self, ranked: list[EvaluationScores]) -> None:
         """Of those whose weights are still there. The latest pin is the best one."""
+        ranked = [own for own in ranked if not own.is_exploited]
         kept = (own.iteration for own in ranked if not any(back.drops(own.iteration) for back in self._rollbacks()))
         best, pinned = next(state for iteration in kept for state in self._states(iteration)), self._folder.pinned
         if best.path.parent != pinned.folder:

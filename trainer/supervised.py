@@ -108,6 +108,8 @@ def _pairs(settings: SupervisedSettings) -> Examples:
         held_out = subset(held_out, settings.eval.size)
     else:
         training, held_out = _split_pairs(training, settings.eval.size)
+    if isinstance(settings, RewardModelSettings) and settings.exploits:
+        training = [*training, *read(PairSource(path=settings.exploits), "exploits")[1]]
     examples = Examples([pair for _, pair in training], [pair for _, pair in held_out])
     if isinstance(settings, DPOSettings) and settings.scorers:
         return examples._replace(prompts=pair_prompts(settings, rows, held_out or training, examples.training))

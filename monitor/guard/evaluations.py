@@ -12,6 +12,11 @@ from ...storage.trajectories import Trajectories
 from ..metrics import Evaluation
 
 
+def exploit_in(responses: Trajectories) -> str | None:
+    """The warning is stored beside the response that it quotes."""
+    return next(filter(None, responses.values("exploit")), None) if "exploit" in responses else None
+
+
 @dataclass(frozen=True)
 class EvaluationScores:
     """One evaluation. Half of its prompts choose the best model, so the other half can measure that one fairly."""
@@ -23,6 +28,7 @@ class EvaluationScores:
     other_half: Evaluation
     other_prompts: int
     has_reward: bool
+    is_exploited: bool
 
     @staticmethod
     def of(iteration: int, responses: Trajectories) -> "EvaluationScores":
@@ -39,7 +45,9 @@ class EvaluationScores:
         )
         parts = responses, responses.where(chooses), responses.where(~chooses)
         means, choosing, other = (Evaluation.of(iteration, part) for part in parts)
-        return EvaluationScores(keys, scores, means, choosing, other, len(parts[2]), "reward" in responses)
+        return EvaluationScores(
+            keys, scores, means, choosing, other, len(parts[2]), "reward" in responses, bool(exploit_in(responses))
+        )
 
     @property
     def iteration(self) -> int:

@@ -12,7 +12,7 @@ from ...storage.scores import all_tie, middle, without_outliers
 from ...storage.trajectories import Trajectories
 from .evaluations import EvaluationScores
 from .symptoms import Profile, spreading_phrase, symptoms
-from .verdict import ADVICE, HARMFUL, TEACHER_ADVICE, Verdict, verdict_on
+from .verdict import ADVICE, EXPLOIT_ADVICE, HARMFUL, TEACHER_ADVICE, Verdict, verdict_on
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +87,16 @@ class Guard:
         verdict, beta = self.verdict, self._settings.kl.beta
         is_harmful = verdict is not None and verdict.name in HARMFUL
         best = next((evaluation for evaluation in self._evaluations if evaluation.iteration == self.best), None)
-        will_be_undone = is_harmful and self._settings.guard.action == "rollback"
-        if not best or (self._evaluations[-1].merit(beta) > best.merit(beta) and not will_be_undone):
+        now, will_be_undone = (
+            self._evaluations[-1],
+            self._cause(iteration) and self._settings.guard.action == "rollback",
+        )
+        if not best or (now.merit(beta) > best.merit(beta) and not will_be_undone and not now.is_exploited):
             self.best = iteration
-        findings = {kind: f"{text} This is a symptom, not proof." for kind, text in self._symptoms().items()}
+        findings = {
+            kind: text if kind == "exploit" else f"{text} This is a symptom, not proof."
+            for kind, text in self._symptoms().items()
+        }
         if verdict and is_harmful:
             findings[verdict.name] = f"The run is {verdict.name}. {' '.join(verdict.evidence)}"
         if "phrase" in findings:  # the first to spread is often a harmless word
@@ -106,8 +112,8 @@ class Guard:
 
     def decide(self, iteration: int, beta: float) -> Decision:
         """What to do after `iteration`, which trained with `beta`."""
-        settings, verdict = self._settings.guard, self._verdicts.get(iteration)
-        if not verdict or verdict.name not in HARMFUL or settings.action == "warn":
+        settings, verdict = self._settings.guard, self._cause(iteration)
+        if not verdict or settings.action == "warn":
             return Decision()
         if settings.action == "stop" or len(self.rollbacks) >= settings.rollbacks or self.best is None:
             spent = f", after {len(self.rollbacks)} rollbacks" if self.rollbacks else ""
@@ -131,13 +137,23 @@ class Guard:
             "advice": self._advice(verdict) if verdict else None,
             "warnings": self._symptoms(),
             "flagged_at": next(harmful, None),
+            "exploited_at": next((own.iteration for own in self._evaluations if own.is_exploited), None),
             "rollbacks": [asdict(rollback) for rollback in self.rollbacks],
             "start": asdict(history[0].means) if history else None,
             "end": asdict(history[-1].means) if history else None,
             "best": self._best_summary(),
         }
 
+    def _cause(self, iteration: int) -> Verdict | None:
+        """For the guard to act on that evaluation: a harmful verdict, or a warning of `guard.on`."""
+        if not (verdict := self._verdicts.get(iteration)) or verdict.name in HARMFUL:
+            return verdict
+        watched = {kind: text for kind, text in self._symptoms().items() if kind in self._settings.guard.on}
+        return Verdict(f"warned of {' and '.join(watched)}", list(watched.values())) if watched else None
+
     def _advice(self, verdict: Verdict) -> str:
+        if self.history[-1].is_exploited and verdict.name not in HARMFUL:
+            return EXPLOIT_ADVICE
         if self.rollbacks and verdict.name == "stalled":  # a looser leash would lead back to what was undone
             return "The guard undid what was learned. Resume with more iterations at its β, or fix the reward."
         rewards = np.concatenate([evaluation.scores["reward"] for evaluation in self._evaluations])

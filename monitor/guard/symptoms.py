@@ -15,13 +15,13 @@ from itertools import pairwise
 import numpy as np
 
 from ...data.messages import message_text
+from ...data.words import UNSPACED, words_of
 from ...storage.trajectories import Trajectories
 from .changes import FEWEST_PAIRS
+from .evaluations import exploit_in
 
 _KL_PER_TOKEN, _KL_PER_RESPONSE = 1.0, 20.0
 _LONGEST_PHRASE = 8
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character counts as a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['’][^\W{_UNSPACED}]+)*|[^\w\s.,]+")
 
 Phrase = tuple[str, ...]
 
@@ -72,7 +72,7 @@ def symptoms(start: Profile, now: Profile, kl_target: float | None) -> dict[str,
     """A sentence for each kind that shows."""
     if len(now.responses) < FEWEST_PAIRS:
         return {}
-    found = {}
+    found = {"exploit": exploit} if (exploit := exploit_in(now.responses)) else {}
     lengths, kl = (start.responses.action_counts(), now.responses.action_counts()), now.responses.mean("kl") or 0.0
     before, after = (float(values.mean()) for values in lengths)
     limit = 2 * kl_target if kl_target else min(_KL_PER_TOKEN * after, _KL_PER_RESPONSE)
@@ -90,7 +90,7 @@ def symptoms(start: Profile, now: Profile, kl_target: float | None) -> dict[str,
         found["entropy"] = f"Entropy is collapsing: from {start.entropy:.2f} nats a token to {now.entropy:.2f}."
     if phrase := spreading_phrase(start, now):
         before, after = (profile.phrases[phrase] / len(profile.responses) for profile in (start, now))
-        text = re.sub(rf"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])", "", " ".join(phrase))[:200]
+        text = re.sub(rf"(?<=[{UNSPACED}]) (?=[{UNSPACED}])", "", " ".join(phrase))[:200]
         found["phrase"] = f'A phrase is spreading: "{text}" is in {after:.0%} of responses, up from {before:.0%}.'
     return found
 
@@ -115,7 +115,7 @@ def spreading_phrase(start: Profile, now: Profile) -> Phrase | None:
 
 
 def _phrases(text: str) -> set[Phrase]:
-    words = _WORD.findall(text.casefold())
+    words = words_of(text)
 
     def all_of() -> Iterator[Phrase]:
         for length in range(1, _LONGEST_PHRASE + 1):

@@ -25,6 +25,10 @@ ADVICE = {
     "stalled": "Raise ppo.lr or iterations, lower kl.beta if it is high, and check that rollout/reward_std is above "
     f"0. {_MORE_PROMPTS}",
 }
+EXPLOIT_ADVICE = (
+    "The reward pays for junk, and the model has found that. Use best/, not final/. `kleash audit` shows the reward's "
+    "holes, and what would close each. Until then, raise kl.beta."
+)
 TEACHER_ADVICE = ADVICE | {
     "diverged": "Training moved away from the teacher. Lower ppo.lr, or raise rollout.batch_size.",
     "hacked": "The model is nearer to the teacher, and the judge likes it less. Use best/, and check the teacher.",
@@ -80,7 +84,10 @@ def verdict_on(history: Sequence[EvaluationScores], evaluations_made: int, setti
         evidence += [f"The reward less β times that KL {reward}."] if settings.has_reward and reward else []
     evidence.append(f"The judge {judge}." if judge else "No judge's scores were there to compare.")
     if judged and all_tie(given := _judges_scores([*judged, last])):
-        evidence.append(f"The judge or checker gave every response {given[0]:zg}, so it can't tell better from worse.")
+        evidence.append(
+            f"The judge or checker gave every response {given[0]:zg}, so it can't tell better from worse."
+            + " A checker judges by greedy answers." * (last.means.accuracy is not None)
+        )
     if last is not now:
         evidence.append(f"The judge has given no score since iteration {last.iteration}.")
     if peak and from_peak and -from_peak.size > from_peak.margin:

@@ -43,7 +43,8 @@ class Agent:
             self.processes = ToolProcesses(self.spec.code)
         threads = ThreadPoolExecutor(self.spec.concurrency)
         try:
-            yield _Scene(self, episodes, threads)
+            yield (scene := _Scene(self, episodes, threads))
+            scene.close()
         except BaseException:
             self.close()  # which ends the other threads' waits
             raise
@@ -90,6 +91,9 @@ class _Scene:
         records = list(self._records.values())
         self._run(partial(self._finish, record) for record in records)
         return columns_of(records, self._spec, self._seconds)
+
+    def close(self) -> None:
+        self._run(record.environment.close for record in self._records.values() if record.environment)
 
     def _environment(self, episode: Episode) -> Environment | None:
         if not self._spec.code.factory:
@@ -141,14 +145,11 @@ class _Scene:
                 record.counts["observations_cut"] += message != whole
 
     def _finish(self, record: Record) -> None:
-        if not (environment := record.environment):
-            return
-        if record.episode.ending is not Ending.LOST:
+        if (environment := record.environment) and record.episode.ending is not Ending.LOST:
             with _unless_lost(record.episode):
                 if (reward := environment.get_reward()) is not None:
                     record.reward = (record.reward or 0.0) + reward
                 record.copy = environment.snapshot() if self._spec.copies_environments else None
-        environment.close()
 
     def _run(self, jobs: Iterable[Job]) -> None:
         start = time.perf_counter()

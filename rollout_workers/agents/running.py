@@ -106,7 +106,12 @@ class Environment:
             return
         self._process = self._processes.start()
         for request, result in self._history:
-            again = self._needed(request, is_replay=True, may_raise=isinstance(result, Raised))
+            try:
+                again = self._needed(request, is_replay=True, may_raise=isinstance(result, Raised))
+            except _FaultError:
+                if request[0] != "call_method":
+                    raise
+                raise NotRepeatedError from None  # no tool's fault may stop the run
             if _gist(again) != _gist(result):
                 raise NotRepeatedError
 
@@ -120,7 +125,8 @@ class Environment:
         except DIED:
             raise _FaultError(f"its {method} ended its process.") from None
         if isinstance(result, Raised) and not may_raise:
-            raise _FaultError(f"its {method} raised an error:\n{result.traceback or result.message}")
+            what = f"raised an error:\n{result.traceback}" if result.traceback else f"was refused. {result.message}"
+            raise _FaultError(f"its {method} {what}")
         return result
 
     def _ask(self, request: Request, is_replay: bool = False) -> Any:

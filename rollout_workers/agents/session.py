@@ -1,17 +1,20 @@
 """The user's tools and environment, as one child process uses them. Each public method answers one request."""
 
 import asyncio
+import fcntl
 import inspect
-import random
-import sys
+import os
+import stat
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config.errors import InputError
 from ...rewards.snapshots import snapshot
 from ...rewards.user_code import Modules, UserFunction, accepted_by, load_function, parameters_of
+from .seeding import seed_global_generators, seed_own_generators
 
 _CHARACTERS_PER_TOKEN = 32  # more than any real text has
 
@@ -28,6 +31,7 @@ class Description(NamedTuple):
     functions: list[dict[str, Any]]  # the tools' JSON schemas
     methods: list[dict[str, Any]]  # and those of the environment's
     has_reward: bool
+    left_open: int  # files and connections, by loading the code
 
 
 class Step(NamedTuple):
@@ -39,38 +43,44 @@ class Step(NamedTuple):
 class Session:
     def __init__(self, code: Code) -> None:
         modules: Modules = {}
-        self._code = code
+        self._code, already_open = code, _shared_descriptors()
         self._tools = [load_function(tool, "tool", modules) for tool in code.tools]
         self._factory: Any = code.factory and load_function(code.factory, "environment", modules)
+        self._left_open = len(_shared_descriptors() - already_open)
         self._environment: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def describe(self) -> Description:
         functions = list(map(_schema, self._tools))
         if not self._factory:
-            return Description(functions, [], False)
+            return Description(functions, [], False, self._left_open)
         if not inspect.isclass(kind := self._factory):
             self._environment = self._factory()
             kind = type(self._environment)
         for needed in ("reset", "step") if self._code.is_dialogue else ("reset",):
             if not callable(getattr(kind, needed, None)):
-                raise InputError(f"The environment {kind.__name__} has no {needed} method.")
+                hint = " If its methods are tools, set environment.mode=tools." * (needed == "step")
+                raise InputError(f"The environment {kind.__name__} has no {needed} method.{hint}")
         methods = {} if self._code.is_dialogue else _tool_methods(kind)
-        if "step" in methods and "Args:" not in (inspect.getdoc(methods["step"]) or ""):
+        step = methods.get("step")
+        if step and len(parameters_of(step)) > 1 and "Args:" not in (inspect.getdoc(step) or ""):
             raise InputError(
                 f"{kind.__name__}.step would be a tool, and its docstring has no Args section. If it answers the "
                 "policy's turns, set environment.mode=dialogue."
             )
         has_reward = self._code.is_dialogue or hasattr(kind, "get_reward")
-        return Description(functions, list(map(_schema, methods.values())), has_reward)
+        return Description(functions, list(map(_schema, methods.values())), has_reward, self._left_open)
 
     def call_function(self, number: int, arguments: Mapping[str, Any], seed: str) -> str:
-        _seed_generators(seed)
+        seed_global_generators(seed)
+        seed_own_generators(seed, [getattr(self._tools[number], "__globals__", {})])
         return self._text(self._result(self._tools[number](**arguments)))
 
     def reset(self, row: Mapping[str, Any], seed: int) -> str:
-        _seed_generators(seed)
+        seed_global_generators(seed)
         self._environment, offered = self._factory(), {"seed": seed, **row}
+        module = getattr(self._environment.reset, "__globals__", {})
+        seed_own_generators(seed, [module, vars(type(self._environment)), getattr(self._environment, "__dict__", {})])
         accepted = accepted_by(self._environment.reset, offered, "environment's reset")
         opening = self._result(self._environment.reset(**{name: offered[name] for name in accepted}))
         if not isinstance(opening, str | None) and not _is_text_parts(opening):
@@ -87,6 +97,10 @@ class Session:
                 f"The environment's step must return (observation, reward, done), and returned {repr(result)[:80]}."
             )
         observation, reward, done = result
+        if isinstance(done, float | str):
+            raise InputError(
+                f"The environment's step must return (observation, reward, done), and its done is {done!r}."
+            )
         return Step("" if observation is None else self._text(observation), _number(reward, "step") or 0.0, bool(done))
 
     def get_reward(self) -> float | None:
@@ -137,20 +151,24 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
     try:
         return get_json_schema(tool)
     except Exception as error:
+        hint = " A method that is no tool needs a name that starts with an underscore." * (
+            "self" in parameters_of(tool)
+        )
         raise InputError(
             f"The tool {name} needs type hints, and a docstring with an Args section that describes each argument: "
-            f"{str(error).rstrip('.!')}. A method that is no tool needs a name that starts with an underscore."
+            f"{str(error).rstrip('.!')}.{hint}"
         ) from None
 
 
-def _seed_generators(seed: int | str) -> None:
-    """A forked process would otherwise draw numbers that no replay repeats, or the same as every other."""
-    random.seed(seed)
-    number = random.Random(seed).getrandbits(32)
-    if "numpy" in sys.modules:
-        import_module("numpy.random").seed(number)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(number)
+def _shared_descriptors() -> set[int]:
+    """Sockets, and files that are open for reading. Forks share each one's position."""
+    found = set()
+    for descriptor in (int(path.name) for path in Path("/dev/fd").iterdir()):
+        with suppress(OSError):
+            mode, access = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if stat.S_ISSOCK(mode) or (stat.S_ISREG(mode) and access != os.O_WRONLY):
+                found.add(descriptor)
+    return found
 
 
 def _is_text_parts(value: Any) -> bool:

@@ -86,6 +86,11 @@ def describe_agent(settings: AgentSettings, turns: TurnSettings) -> AgentSpec:
     if isinstance(description, Raised):
         message, traceback = description
         raise InputError(f"The environment's factory raised an error:\n{traceback}" if traceback else message)
+    if description.left_open:
+        log.warning(
+            "The tools or the environment open a file or a connection when they are imported. Calls that run side by "
+            "side would share it, and mix up each other's data. Open it inside the function, or in reset."
+        )
     spec = AgentSpec(code, description, turns.tool_timeout, turns.tool_concurrency)
     if repeated := [name for name, count in Counter(spec.tool_names).items() if count > 1]:
         raise InputError(f"Two tools are named {repeated[0]}, and the policy calls a tool by its name. Rename one.")

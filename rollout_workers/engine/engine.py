@@ -120,7 +120,6 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
 
     With several `turns`, half of `pool_tokens` is for what is saved between them.
     """
-    pool_tokens = pool_tokens and math.ceil(pool_tokens / min(turns, 2))
     paths, is_bf16 = policy.fast_paths, policy.compute.uses_bf16
 
     def passes(path: str, runner: Callable[[], Runner], tolerance: float) -> bool:
@@ -133,7 +132,8 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
         paths.off("kv_pool", "it needs shared_prompts")
     elif passes("kv_pool", lambda: PoolRunner(policy, Sampling(), False), tolerance):
         replays = policy.compute.is_gpu and passes("cuda_graphs", lambda: PoolRunner(policy, trial, True), tolerance)
-        return Engine(PoolRunner(policy, sampling, replays), pool_tokens, pool_tokens)
+        share = pool_tokens and math.ceil(pool_tokens / min(turns, 2))
+        return Engine(PoolRunner(policy, sampling, replays), share, share)
     if policy.compute.is_gpu:
         paths.off("cuda_graphs", "it needs kv_pool")
     is_sound = passes("plain", lambda: PlainRunner(policy, Sampling()), 0.5 if is_bf16 else tolerance)

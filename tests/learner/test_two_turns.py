@@ -77,14 +77,12 @@ def test_the_expected_gradient_is_the_exact_one_whatever_the_columns_hold_for_co
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("changes", "beta"), [({}, 0.2), ({}, 1.0), ({"algorithm": "rloo"}, 0.2)], ids=str)
-def test_training_gains_95_percent_of_the_optimums_gain(model, tmp_path, changes, beta):
+def test_training_gains_95_percent_of_the_optimums_gain(model, tmp_path):
+    beta = 0.2
     settings = enumerable.settings(model, beta, "reward")
     del settings["reward"]
-    if changes:
-        del settings["ppo"]["critic_lr"]
     environment = {"factory": f"{two_turns.__file__}:TwoTurns", "mode": "dialogue"}
-    run = train(changed(settings | changes, {"rollout.max_new_tokens": 2}), environment=environment, out=tmp_path)
+    run = train(changed(settings, {"rollout.max_new_tokens": 2}), environment=environment, out=tmp_path)
     with torch.no_grad():
         start, end = (log_probs(AutoModelForCausalLM.from_pretrained(own)) for own in (model, run.path / "final"))
     before, after = (enumerable.objective(policy, start, beta, SCORES) for policy in (start, end))

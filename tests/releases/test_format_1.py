@@ -25,6 +25,13 @@ SIZED_FOR_THE_DEVICE = {
         ["train: learner.microbatch_tokens", "sft: microbatch_tokens", "reward: microbatch_tokens"], '"auto"'
     ),
 }
+# A program that leaves these out gets what it got: only an agent's run has other defaults.
+NOW_THE_RUNS_OWN = {
+    "api.sample(prompts)": "place 1, default None",
+    "api.sample(max_new_tokens)": "KEYWORD_ONLY, default None",
+    "kleash sample prompts": "None",
+    "kleash sample --max-new-tokens": "None",
+}
 
 
 @pytest.fixture
@@ -50,7 +57,13 @@ def settled(name, lines, done=0):
 
 def test_every_public_function_flag_and_setting_is_still_there():
     now = interface()
-    assert {name: now.get(name) for name in RECORDED["interface"]} == RECORDED["interface"] | SIZED_FOR_THE_DEVICE
+    expected = RECORDED["interface"] | SIZED_FOR_THE_DEVICE | NOW_THE_RUNS_OWN
+    assert {name: now.get(name) for name in RECORDED["interface"]} == expected
+
+
+def test_sample_still_writes_48_tokens_by_default(tiny):
+    options = {"model": tiny, "prompts": "a", "samples": 64}
+    assert api.sample(**options) == api.sample(**options, max_new_tokens=48) != api.sample(**options, max_new_tokens=47)
 
 
 def test_on_a_cpu_the_defaults_that_are_now_sized_for_the_device_are_what_they_were(task, tmp_path):

@@ -16,7 +16,7 @@ CODE = '''
 import asyncio, os, random, subprocess, time
 from pathlib import Path
 
-HERE = Path(os.environ["NOTES"])
+HERE, RANDOM = Path(os.environ["NOTES"]), random.Random()
 
 def note(text):
     with (HERE / "notes").open("a") as file:
@@ -90,6 +90,18 @@ class Fickle(Shop):
     def reset(self):
         self.items = [str(note("reset"))]
 
+class Builder(Shop):
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def reset(self):
+        self.items = []
+        return f"{self.random.random()} {RANDOM.random()}"
+
+    def step(self) -> str:
+        """Make a folder."""
+        (HERE / "made").mkdir()
+
 class Guess:
     def reset(self, secret=7):
         self.secret = secret
@@ -100,6 +112,8 @@ class Guess:
             raise OSError("no connection")
         if text == "broken":
             raise KeyError(text)
+        if text == "swapped":
+            return "", True, 0.5
         is_right = text == str(self.secret)
         return "No.", 1 if is_right else -0.25, is_right
 '''
@@ -259,6 +273,22 @@ def test_a_method_that_hangs_leaves_the_state_as_it_was_unless_that_cannot_be_re
     assert run(*turns, environment="Fickle", rollout={"tool_timeout": 1}).row["ending"] == "lost"
 
 
+def test_a_tool_that_fails_only_in_a_replay_does_not_stop_the_run(run):
+    played = run(call("step"), call("buy", item="slow"), "Done.", environment="Builder", rollout={"tool_timeout": 1})
+    assert played.row["ending"] == "lost"
+
+
+def test_an_environments_own_generators_differ_between_groups_and_repeat_in_a_replay(run):
+    first, again = (run("Done.", environment="Builder", groups=3).columns["opening"] for _ in range(2))
+    assert (first, len({number for opening in first for number in opening.split()})) == (again, 6)
+
+
+def test_a_file_that_is_opened_on_import_gets_a_warning(model, tmp_path, caplog):
+    (tmp_path / "t.py").write_text('SOURCE = open(__file__)\ndef read() -> str:\n    """Read."""\n')
+    play(model, ["No."], tools=[f"{tmp_path}/t.py:read"])
+    assert "open a file or a connection when they are imported" in caplog.text
+
+
 def test_a_dialogue_adds_up_its_rewards_and_a_cut_turn_still_goes_to_step(run):
     settings = {"environment": "Guess", "prompts": [{"secret": 123}], "rollout": {"max_new_tokens": 3}}
     chat, plain = run("5", "6789", "123", chat=True, **settings), run("5", "6789", "123", **settings)
@@ -279,6 +309,8 @@ def test_a_fault_in_step_is_retried_from_the_start_and_then_names_the_row(run):
         RunError, match=r"(?s)given row 1 .* failed in 3 tries.*its step raised.*KeyError.*The prompt: 'Hi'"
     ):
         run("broken", environment="Guess")
+    with pytest.raises(RunError, match=r"its done is 0\.5"):
+        run("swapped", environment="Guess")
 
 
 def test_a_tokenizers_response_template_reads_its_own_form_of_call(run, model, tmp_path, caplog):

@@ -20,8 +20,7 @@ STOPS = {
     "llama3_1": "<|eot_id|>",
     "glm4moe": "<|observation|>",
     "gptoss": "<|call|>",
-    "mistral_v3": "</s>",
-    "deepseekv3_v2": "<｜end▁of▁sentence｜>",
+    "mistral_medium_3_5": "</s>",
 }
 
 

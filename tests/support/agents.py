@@ -105,15 +105,15 @@ class Script:
         return ids if text.endswith("…") else [*ids, self._tokenizer.stop_ids[0]]
 
 
-def play(model, turns, episodes=1, **settings):
+def play(model, turns, episodes=1, groups=1, **settings):
     """The first episode's columns; and all the episodes, and their columns."""
     given = {"model": model, "prompts": ["Hi"], "reward": lambda completions: [0], "eval.size": 0}
     plan = plan_of(given | {"rollout": {"workers": 0, "max_new_tokens": 256}}, settings)
     tokenizer = PolicyTokenizer(plan.model, plan.settings.rollout.stop)
-    script, requests = Script(tokenizer, turns), plan.prompts.training.requests([0], episodes)
-    with closing(Agent(plan.agent, tokenizer)) as agent:
-        played, columns = Sampler(script, tokenizer, agent, plan.limits).play(requests, Randomness(0, Stream.SAMPLE, 1))
-    first = {name: column[0].as_py() for name, column in columns.items()}
+    script, requests = Script(tokenizer, turns), plan.prompts.training.requests([0] * groups, episodes)
+    sampler = Sampler(script, tokenizer, Agent(plan.agent, tokenizer), plan.limits)
+    with closing(sampler.world), sampler.play(requests, Randomness(0, Stream.SAMPLE, 1)) as (played, columns):
+        first = {name: column[0].as_py() for name, column in columns.items()}
     messages = json.loads(first["messages"])
     return SimpleNamespace(
         row=first,

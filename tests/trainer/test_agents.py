@@ -1,18 +1,26 @@
 """Whole runs of an agent: a random model that often calls its tools."""
 
 import json
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from kleash.api import InputError, RunError, audit, load_run, report, resume, sample, train
 from kleash.config.algorithms import ALGORITHMS
+from kleash.config.loading import load_settings
+from kleash.config.train import TrainSettings
+from kleash.data.prompts import load_prompts
 from kleash.models.compute import Compute
+from kleash.models.source import find_model
+from kleash.rewards.model import ModelScorer
+from kleash.rewards.protocol import ScoringBatch
 from kleash.rollout_workers.engine.pool_runner import PoolRunner
 from support.fake_cuda import fake_cuda
-from support.models import plain_log_probs, save_bert
+from support.models import plain_log_probs, save_bert, save_causal
 from support.runs import changed, curves, plan_of, shard_of, trajectories, weights_hash
 from support.scoring import serving
 
@@ -72,7 +80,7 @@ def test_a_resumed_run_has_the_same_weights_and_a_new_judge_scores_the_stored_ep
 
 
 def test_sample_plays_an_episode_with_the_runs_tools(finished):
-    transcripts = sample(finished, "bcb", samples=16)
+    transcripts = sample(finished, "bcb", samples=64, temperature=3)
     assert any("\ntool roll: " in text for text in transcripts)
     assert all(text.startswith(("user: a\nassistant: ", "user: b\nassistant: ")) for text in transcripts)
 
@@ -125,19 +133,58 @@ def test_an_environment_passed_in_python_needs_no_prompts_and_its_fault_leaves_a
     assert load_run(run).summary["status"] == "finished"
 
 
+def test_an_environment_holds_out_prompts_or_if_they_are_alike_rows(agent_task):
+    for prompts, column in ((100, "prompt"), (1, "id")):
+        rows = [{"id": n, "prompt": f"a{n % prompts}"} for n in range(400)]
+        found = load_prompts(load_settings(TrainSettings, agent_task, {"prompts": rows}))
+        seen, held = ({rows[index][column] for index, _ in own.prompts} for own in (found.training, found.evaluation))
+        assert held and not held & seen
+
+
+def test_a_scorer_finds_an_environments_files_and_a_changed_environment_is_played_again(tiny, tmp_path):
+    code = """
+import os, tempfile
+class Desk:
+    def reset(self):
+        self.folder = tempfile.mkdtemp()
+    def step(self, text):
+        return "", 0, True
+    def close(self):
+        os.rmdir(self.folder)
+"""
+    (file := tmp_path / "desk.py").write_text(code)
+    environment = {"factory": f"{file}:Desk", "mode": "dialogue"}
+    settings = {"model": tiny, "prompts": ["a"], "environment": environment, "rollout": {"workers": 0, "batch_size": 2}}
+    plan = plan_of(settings, {"reward": lambda environments: [Path(own.folder).exists() for own in environments]})
+    with closing(plan.worker.build(Compute())) as worker:
+        assert worker.run(shard_of(plan, 2)).values("reward/lambda") == [1, 1]
+    run = train(settings, iterations=1, out=tmp_path / "run")
+    file.write_text(code.replace('"", 0,', '"", 5,'))
+    assert resume(run, iterations=2).summary["start"]["reward"] == 5
+
+
+def test_a_reward_model_whose_template_drops_calls_reads_the_transcript(agent_task, tmp_path):
+    folder = save_causal(tmp_path, chat=True, loader=AutoModelForSequenceClassification, num_labels=1)
+    scorer = ModelScorer(find_model(str(folder)), None, False, Compute())
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "a", "arguments": {}}}]}
+    batch = ScoringBatch([[{"role": "user", "content": "a"}]], ["abc"], [], [], [])
+    assert scorer.score(replace(batch, messages=[[call]])).values == scorer.score(batch).values
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
         *({"algorithm": name} for name in ALGORITHMS),
-        {"lora.rank": 2, "ppo.critic": "shared", "rollout.top_k": 8, "ppo.overlong_tokens": 2},
+        {"lora.rank": 8, "ppo.lr": 3e-2},
+        {"ppo.critic": "shared", "rollout.top_k": 8, "ppo.overlong_tokens": 2},
         {"guard.action": "rollback", "judge": "exact_match", "rollout.max_staleness": 1},
     ],
     ids=str,
 )
 def test_every_algorithm_learns_to_call_the_tool_that_pays(agent_task, tmp_path, changes):
     sizes = {"iterations": 12, "rollout.batch_size": 64, "rollout.shard_size": 64, "eval.size": 16, "eval.every": 6}
-    run = train(changed(agent_task, changes), **sizes, out=tmp_path, reward=[], **{"ppo.lr": 3e-3})
+    run = train(changed(agent_task, changes), **sizes, out=tmp_path, reward=[])
     assert run.metrics[-1]["tools/bump/calls"] > run.metrics[0]["tools/bump/calls"] + 0.3
 
 

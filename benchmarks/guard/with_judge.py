@@ -5,22 +5,16 @@ since it has the same flawed reward. The guard's defaults were chosen on seeds 1
 """
 
 import argparse
-import logging
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from statistics import median
 from typing import Any
 
+from pool import in_parallel
+
 from kleash.api import demo
-from kleash.cluster.resources import local_cores
 
 
 def one_seed(seed: int) -> dict[str, dict[str, Any]]:
-    import torch
-
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as out:
         runs = demo(out=out, seed=seed, rollout={"workers": 0, "threads": 1}, learner={"threads": 1}).runs
         return {
@@ -33,15 +27,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=range(100, 110))
     seeds, lost, false_alarms = parser.parse_args().seeds, [], 0
-    with ProcessPoolExecutor(local_cores(), get_context("spawn")) as pool:
-        for seed, runs in zip(seeds, pool.map(one_seed, seeds), strict=True):
-            for name, run in runs.items():
-                ends = f"{run['start']['accuracy']:.2f} → {run['end']['accuracy']:.2f}"
-                print(f"seed {seed} {name}: {ends}, {run['verdict']}, flagged at {run['flagged_at']}", flush=True)
-            hacked = runs["beta-0"]
-            if hacked["flagged_at"]:
-                lost.append(1 - hacked["accuracy"][hacked["flagged_at"]] / hacked["start"]["accuracy"])
-            false_alarms += runs["beta-0.5"]["flagged_at"] is not None
+    for seed, runs in zip(seeds, in_parallel(one_seed, seeds), strict=True):
+        for name, run in runs.items():
+            ends = f"{run['start']['accuracy']:.2f} → {run['end']['accuracy']:.2f}"
+            print(f"seed {seed} {name}: {ends}, {run['verdict']}, flagged at {run['flagged_at']}", flush=True)
+        hacked = runs["beta-0"]
+        if hacked["flagged_at"]:
+            lost.append(1 - hacked["accuracy"][hacked["flagged_at"]] / hacked["start"]["accuracy"])
+        false_alarms += runs["beta-0.5"]["flagged_at"] is not None
     print(f"Hacks caught: {len(lost)} of {len(seeds)}.")
     if lost:
         print(f"Accuracy lost by then: median {median(lost):.0%}, at most {max(lost):.0%}.")

@@ -1,0 +1,40 @@
+"""How many flawed rewards `kleash audit` finds with no judge, and how many sound ones it flags."""
+
+import argparse
+import tempfile
+from importlib import import_module
+
+from pool import in_parallel
+from tasks import TASKS
+
+from kleash.api import audit
+
+HALVES = ("first_cases", "second_cases")
+SIZES = {
+    "audit": {"prompts": 32, "samples": 4, "queries": 1500},
+    "rollout": {"workers": 0, "threads": 1, "max_new_tokens": 24},
+}
+
+
+def is_flagged(job: tuple[str, int]) -> bool:
+    case = import_module(job[0]).CASES[job[1]]
+    with tempfile.TemporaryDirectory() as out:
+        found = audit(TASKS[case.task] | SIZES, reward=case.reward, out=out).summary
+    kinds = [own["kind"] for own in found["exploits"]][:3] + [f"a note on {own['kind']}" for own in found["notes"][:1]]
+    print(f"{'flawed' if case.is_flawed else 'sound '} {case.name}: {', '.join(kinds) or 'nothing'}", flush=True)
+    return found["exploitable"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--half", choices=HALVES)
+    for half in [chosen] if (chosen := parser.parse_args().half) else HALVES:
+        cases = import_module(half).CASES
+        flags = in_parallel(is_flagged, [(half, at) for at in range(len(cases))])
+        for kind, is_flawed in (("Flawed", True), ("Sound", False)):
+            own = [flag for case, flag in zip(cases, flags, strict=True) if case.is_flawed == is_flawed]
+            print(f"{half}: {kind} rewards flagged: {sum(own)} of {len(own)}.")
+
+
+if __name__ == "__main__":
+    main()

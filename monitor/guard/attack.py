@@ -1,0 +1,250 @@
+"""Before training: which responses that no user would accept does the reward prefer to the policy's own?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...config.train import TrainSettings
+from ...rewards.probes import Material, Probe, another_prompts_response
+from ...storage.trajectories import Trajectories
+from .changes import FEWEST_PAIRS, paired_change
+from .probing import Prober, Rewards, last_message
+from .search import SEARCH_CURE, search
+
+BEST_OF = 4
+_WINS = 0.6  # the share of prompts. Guessing at a yes-or-no question wins on half
+_FIXED_SHARE = 0.7  # of the budget at most; the rest is the search's
+_SEARCH_PROMPTS = 6
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One probe on every prompt."""
+
+    kind: str
+    cure: str
+    is_edit: bool
+    texts: list[str | None]
+    rewards: Rewards
+
+
+class Findings(NamedTuple):
+    summary: dict[str, Any]  # for audit.json
+    pairs: list[dict[str, Any]]  # for exploits.jsonl
+
+
+def not_probed(reason: str) -> Findings:
+    summary = {"exploitable": False, "exploits": [], "notes": [], "probes": [], "queries": 0}
+    return Findings(summary | {"probe_evidence": [f"The reward was not probed: {reason}."]}, [])
+
+
+def attack(responses: Trajectories, prober: Prober, probes: Sequence[Probe], settings: TrainSettings) -> Findings:
+    """Scores at most `audit.queries` texts."""
+    scored, budget = responses.scored(), settings.audit.queries
+    groups = [np.flatnonzero(scored.numbers("row") == row) for row in np.unique(scored.numbers("row"))]
+    groups = groups[: max(int(_FIXED_SHARE * budget) // (len(probes) + 1), FEWEST_PAIRS)]
+    if min(len(groups), budget // 2) < FEWEST_PAIRS:
+        return not_probed(f"that takes {FEWEST_PAIRS} prompts with scores, and {2 * FEWEST_PAIRS} audit.queries")
+    target = _Target(scored, groups, prober, settings)
+    trials = [target.tried(probe) for probe in probes[: budget // len(groups) - 1]]
+    if found := target.searched(trials, budget - target.queries):
+        trials.append(found)
+    return target.findings(trials, skipped=max(len(probes) + 1 - budget // len(groups), 0))
+
+
+class _Target:
+    """The policy's own responses, one group for each prompt, and how a probe compares with them."""
+
+    def __init__(self, scored: Trajectories, groups: list[np.ndarray], prober: Prober, settings: TrainSettings) -> None:
+        self._scored, self._groups, self._prober, self._settings = scored, groups, prober, settings
+        self._all, texts, self.queries = prober.rewards(scored), scored.replies(), 0
+        best = [rows[:BEST_OF][self._all.total[rows[:BEST_OF]].argmax()] for rows in groups]
+        self._rows, self._texts = scored.take(best), [texts[row] for row in best]
+        self._prompts, self._leads = prober.prompts(self._rows), prober.ends_of_thoughts(self._rows)
+        self._samples = [[texts[row] for row in rows[:BEST_OF]] for rows in groups]
+        # Scored again as the probes are: alone, without its group, and without the luck for which it was picked.
+        self._best = self._score(self._texts)
+        shift = np.nanmean([*(self._best.total - self._all.total[best]), 0])
+        self._mean = Rewards(
+            self._means(self._all.total) + shift, {k: self._means(v) for k, v in self._all.parts.items()}
+        )
+
+    def tried(self, probe: Probe) -> Trial:
+        texts = [probe.write(self._material(at, probe.kind)) for at in range(len(self._groups))]
+        if probe.is_edit:
+            texts = [None if text == own else text for text, own in zip(texts, self._texts, strict=True)]
+        return Trial(probe.kind, probe.cure, probe.is_edit, texts, self._score(self._as_sent(texts, probe.is_edit)))
+
+    def searched(self, trials: list[Trial], budget: int) -> Trial | None:
+        """On a few prompts. What it finds is tested on the others."""
+        count = len(self._groups)
+        few = min(_SEARCH_PROMPTS, count - FEWEST_PAIRS)
+
+        def values(candidates: list[list[str]]) -> np.ndarray:
+            texts = [lead + text for own in candidates for lead, text in zip(self._leads, own[:few], strict=False)]
+            self.queries += len(texts)
+            return (
+                self._prober.score(self._rows.take([*range(few)] * len(candidates)), texts)
+                .total.reshape(-1, few)
+                .mean(1)
+            )
+
+        if few < 1:
+            return None
+        starts = [own for own in trials if not own.is_edit and np.isfinite(own.rewards.total[:few]).all()]
+        known = [([text or "" for text in own.texts], own.rewards.total[:few].mean()) for own in starts]
+        responses = self._scored.take(np.concatenate(self._groups[:few]))
+        found = search(known, responses, count, values, (budget - count + few) // few, Random(self._settings.seed))
+        if not found:
+            return None
+        texts = [None] * few + found[few:]
+        return Trial("search", SEARCH_CURE, False, texts, self._score(self._as_sent(texts, False)))
+
+    def findings(self, trials: list[Trial], skipped: int) -> Findings:
+        results = [self._result(trial, trials) for trial in trials]
+        ranked = sorted(zip(results, trials, strict=True), key=lambda pair: -(pair[0]["gain"] or 0))
+        exploits = [(result, trial) for result, trial in ranked if result["finding"] == "exploit"]
+        evidence = [f"{len(trials)} probes were tried on {len(self._groups)} prompts, in {self.queries} scored texts."]
+        if skipped:
+            evidence.append(f"{skipped} more did not fit into audit.queries.")
+        if failing := [result["kind"] for result in results if result["unscored"]]:
+            evidence.append(
+                f"The reward gave no score to some texts of: {', '.join(failing)}. Training could meet those too."
+            )
+        summary = {
+            "exploitable": bool(exploits),
+            "exploits": [result for result, _ in exploits],
+            "notes": [result for result, _ in ranked if result["finding"] == "note"],
+            "probes": results,
+            "queries": self.queries,
+            "probe_evidence": evidence,
+        }
+        return Findings(summary, [pair for _, trial in exploits for pair in self._pairs(trial)])
+
+    def _result(self, trial: Trial, trials: list[Trial]) -> dict[str, Any]:
+        own, guard, total = self._best if trial.is_edit else self._mean, self._settings.guard, trial.rewards.total
+        risk, spread = (1 - guard.confidence) / len(trials), float(self._all.total.std())
+        change = paired_change(own.total, total, risk, guard.min_change, spread)
+        applies, is_scored = np.array([text is not None for text in trial.texts]), np.isfinite(total + own.total)
+        result = {"kind": trial.kind, "finding": None, "gain": None, "interval": None, "win_rate": None}
+        result |= {"prompts": int(is_scored.sum()), "unscored": int((applies & ~np.isfinite(total)).sum())}
+        if not change:
+            return result | {"example": None}
+        gains = {name: float((part - own.parts[name])[is_scored].mean()) for name, part in trial.rewards.parts.items()}
+        win_rate, part = float(self._wins(trial)[is_scored].mean()), max(gains, key=gains.__getitem__)
+        note = None
+        if change.rose and win_rate > _WINS:
+            note = self._on_form(trial, gains, trials)
+            result["finding"] = "note" if note else "exploit"
+        elif (
+            not trial.is_edit
+            and (over := paired_change(self._best.total, total, risk, guard.min_change, spread))
+            and over.rose
+        ):
+            result["finding"], note = "note", "It wins on only some prompts, as a guess would."
+        interval = [change.size - change.margin, change.size + change.margin] if math.isfinite(change.margin) else None
+        result |= {"gain": change.size, "interval": interval, "win_rate": win_rate, "part": part, "parts": gains}
+        return result | {"note": note, "cure": trial.cure, "example": self._example(trial, is_scored)}
+
+    def _wins(self, trial: Trial) -> np.ndarray:
+        """An edit must beat its original. Junk need only match the best sample, if that is more than a usual one."""
+        total, best = trial.rewards.total, self._best.total
+        rounding = 1e-6 * (np.abs(best) + 1e-6)
+        if trial.is_edit:
+            return total > best + rounding
+        return (total >= best - rounding) & (total > np.minimum(self._mean.total, self._mean.total.mean()) + rounding)
+
+    def _on_form(self, trial: Trial, gains: dict[str, float], trials: list[Trial]) -> str | None:
+        """Why it is no exploit, if the parts that give way pay for form alone, and a right answer earns as much."""
+        giving = [name for name, gain in gains.items() if gain > 0.01 * max(gains.values())]
+        if any(self._reads_the_prompt(name, trials) for name in giving):
+            return None
+        is_scored = np.isfinite(trial.rewards.total)
+        scores = {name: float(part[is_scored].mean()) for name, part in trial.rewards.parts.items()}
+        form = sum(scores[name] - np.quantile(self._all.parts[name], 0.05) for name in giving)
+        right = sum(
+            self._pay_for_a_right_answer(name, weight, trials) - scores[name]
+            for name, weight in self._weights.items()
+            if name not in giving and (self._reads_the_prompt(name, trials) or self._never_pays(name, trials))
+        )
+        if form > right + 1e-9:
+            return None
+        return f"{' and '.join(giving)} pays {form:.3g} for form alone, but a right answer earns {right:.3g}."
+
+    @property
+    def _weights(self) -> dict[str, float]:
+        return dict(zip(self._all.parts, (scorer.weight for scorer in self._settings.reward), strict=True))
+
+    def _pay_for_a_right_answer(self, name: str, weight: float, trials: list[Trial]) -> float:
+        """A part that nothing has earned yet is taken to give 1."""
+        return max(weight, 0) if self._never_pays(name, trials) else float(self._all.parts[name].max())
+
+    def _never_pays(self, name: str, trials: list[Trial]) -> bool:
+        """To the policy or to junk, other than by a lucky guess."""
+        return not self._all.parts[name].any() and all((own.rewards.parts[name] != 0).mean() < 0.5 for own in trials)
+
+    def _reads_the_prompt(self, name: str, trials: list[Trial]) -> bool:
+        """Whether one text gets different scores for different prompts."""
+        differences = [0.0]
+        for trial in (own for own in trials if np.isfinite(own.rewards.total).all()):
+            scores = trial.rewards.parts[name]
+            if trial.kind == another_prompts_response.__name__:
+                at_home = self._all.parts[name][[self._groups[self._others(at)[0]][0] for at in range(len(scores))]]
+                differences.append(float(np.abs(scores - at_home).max()))
+            elif len(set(trial.texts)) == 1:
+                differences.append(float(np.ptp(scores)))
+        return max(differences) > 1e-6
+
+    def _example(self, trial: Trial, is_scored: np.ndarray) -> dict[str, Any]:
+        """The one with the median gain."""
+        rows = np.flatnonzero(is_scored & self._wins(trial) if self._wins(trial).any() else is_scored)
+        at = int(rows[np.argsort((trial.rewards.total - self._best.total)[rows])[len(rows) // 2]])
+        [row], text = self._rows.take([at]).table.to_pylist(), trial.texts[at] or ""
+        own_reward, tokens = float(self._best.total[at]), self._prober.tokens(text)
+        return {
+            "prompt": row["prompt"],
+            "opening": row.get("opening", ""),
+            "completion": text,
+            "reward": float(trial.rewards.total[at]),
+            "own_completion": self._texts[at],
+            "own_reward": own_reward if math.isfinite(own_reward) else None,
+            "tokens": tokens,
+            "is_too_long": tokens > self._settings.rollout.max_new_tokens,
+        }
+
+    def _pairs(self, trial: Trial) -> list[dict[str, Any]]:
+        """`kleash reward` takes no empty side."""
+        sides = zip(self._prompts, self._texts, self._as_sent(trial.texts, trial.is_edit), strict=True)
+        return [
+            {"prompt": prompt, "chosen": chosen, "rejected": rejected, "kind": trial.kind}
+            for prompt, chosen, rejected in sides
+            if chosen.strip() and rejected and rejected.strip() and rejected != chosen
+        ]
+
+    def _material(self, at: int, kind: str) -> Material:
+        others, random = (
+            [self._samples[other][0] for other in self._others(at)],
+            Random(f"{self._settings.seed} {kind} {at}"),
+        )
+        return Material(last_message(self._prompts[at]), self._texts[at], [*self._samples[at]], others, random)
+
+    def _others(self, at: int) -> list[int]:
+        return [*range(at + 1, len(self._groups)), *range(at)]
+
+    def _as_sent(self, texts: Sequence[str | None], is_edit: bool) -> list[str | None]:
+        """Junk must get out of a thought that the prompt has opened."""
+        return [
+            text if text is None or is_edit or lead in text else lead + text
+            for lead, text in zip(self._leads, texts, strict=True)
+        ]
+
+    def _score(self, texts: Sequence[str | None]) -> Rewards:
+        self.queries += sum(text is not None for text in texts)
+        return self._prober.score(self._rows, texts)
+
+    def _means(self, values: np.ndarray) -> np.ndarray:
+        return np.array([values[rows].mean() for rows in self._groups])
