@@ -5,6 +5,7 @@ from ..config.errors import InputError, KleashError, RunError
 from ..monitor.report.build import report
 from ..recipes.audit import Audit, audit
 from ..recipes.demo import Demo, demo
+from ..recipes.evaluate import Evaluation, evaluate
 from ..recipes.live import scale, status
 from ..recipes.sample import sample
 from ..recipes.sweep import Sweep, sweep
@@ -18,6 +19,7 @@ fill_in(openmp_waiting())  # before anything imports torch
 __all__ = [
     "Audit",
     "Demo",
+    "Evaluation",
     "InputError",
     "KleashError",
     "Run",
@@ -26,6 +28,7 @@ __all__ = [
     "audit",
     "demo",
     "dpo",
+    "evaluate",
     "load_run",
     "report",
     "resume",

@@ -95,6 +95,35 @@ def show_exploits(audit: Mapping[str, Any]) -> None:
     print()
 
 
+def show_evaluation(summary: Mapping[str, Any]) -> None:
+    def cell(scores: Mapping[str, Any], name: str, sign: str) -> str:
+        found = scores["pass_at_k"].get(name.removeprefix("pass@")) if name.startswith("pass@") else scores[name]
+        if not found or found["low"] is None:
+            return f"{found['mean']:{sign}z.3f}" if found else "none"
+        return f"{found['mean']:{sign}z.3f} ({found['low']:z.3f} to {found['high']:z.3f})"
+
+    columns = {
+        key: own
+        for key, own in (("model", summary), *((key, summary[key]) for key in ("against", "difference")))
+        if own
+    }
+    names = [name for name, own in summary.items() if isinstance(own, dict) and "mean" in own]
+    names += [f"pass@{k}" for k in summary["pass_at_k"]]
+    print(
+        f"\n{summary['samples']} sampled responses to each of {summary['prompts']} prompts. Means, with 95% intervals:"
+    )
+    print_table(
+        ["", *columns],
+        [[name, *(cell(own, name, "+" * (key == "difference")) for key, own in columns.items())] for name in names],
+    )
+    _print_list([f"{key}: {own['model']}" for key, own in columns.items() if "model" in own])
+    if summary["unscored"]:
+        _print_list([f"{summary['unscored']} responses got no reward, and are left out of its mean."])
+    if "verdict" in summary:
+        print("\nFrom the run's stored evaluations, with this judge:")
+        show_verdict(summary)
+
+
 def show_plan(places: Sequence["Place"], settings: "TrainSettings") -> None:
     def gib(size: float | None) -> str:
         if size is None:

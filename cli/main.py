@@ -133,6 +133,55 @@ def audit(settings: Settings = None) -> None:
     show_files(Audit=result.path / "audit.json", **pairs, Report=result.path / "report.html")
 
 
+@app.command("eval")
+def evaluate(
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE.yaml | RUN] [KEY=VALUE]...", help="A settings file or a run, then overrides."),
+    ] = None,
+) -> None:
+    """Score a model, an adapter, a run or a checkpoint on the evaluation prompts, with intervals.
+
+    It takes the settings of train. Example: kleash eval runs/train against=runs/train/checkpoints/000090
+    """
+    from .. import api
+    from .findings import show_evaluation
+    from .results import show_files
+
+    config, overrides = _file_and_overrides(settings)
+    with showing_progress():
+        result = api.evaluate(config, **overrides)
+    show_evaluation(result.summary)
+    show_files(Scores=result.path / "eval.json", Texts=result.path / "eval.parquet")
+
+
+@app.command()
+def show(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or the folder or .parquet file of an eval.")],
+    iteration: Annotated[str | None, typer.Option("--iteration", "-i", help="A number, or a range: 10:20, 10:")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The highest scores first.")] = False,
+    worst: Annotated[bool, typer.Option("--worst", help="The lowest scores first.")] = False,
+    by: Annotated[str | None, typer.Option(help="The score: reward, one of its parts, judge or kl.")] = None,
+    prompt: Annotated[int | None, typer.Option(min=1, help="Only this row of the prompts. The first is 1.")] = None,
+    match: Annotated[str | None, typer.Option(help="A regular expression, in the prompt or the response.")] = None,
+    evaluations: Annotated[bool, typer.Option("--eval", help="Read the evaluations, not the batches.")] = False,
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="How many to print.")] = 8,
+    full: Annotated[bool, typer.Option("--full", help="Don't shorten prompts.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """Read what the model wrote, with its scores. With no option, the last iteration's responses.
+
+    Example: kleash show runs/train --worst --iteration 90:
+    """
+    from ..monitor.browse import Query
+    from .responses import show_responses
+
+    if (best and worst) or (by and not (best or worst)):
+        raise InputError("Give either --best or --worst.")
+    query = Query("best" if best else "worst" if worst else None, by or "reward", prompt and prompt - 1, match)
+    show_responses(run, evaluations, iteration, query, limit, "json" if as_json else "full" if full else "short")
+
+
 @app.command()
 def sweep(settings: Settings = None) -> None:
     """Run `kleash train` once for each combination of values. Finished runs are skipped.
@@ -210,7 +259,9 @@ def scale(run: RunPath, workers: Annotated[str, typer.Argument(metavar="N", help
 
 @app.command()
 def sample(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name, a model folder or a run folder.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub name, a model, an adapter, a run or a checkpoint.")
+    ],
     prompts: Annotated[
         list[str] | None, typer.Argument(metavar="PROMPT...", help="Texts to complete. An environment may need none.")
     ] = None,
@@ -291,7 +342,7 @@ def _run_stage(function: str, arguments: list[str] | None) -> None:
 
 
 def _file_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
-    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
+    if arguments and ("=" not in arguments[0] or os.path.lexists(arguments[0])):
         return arguments[0], _overrides(arguments[1:])
     return None, _overrides(arguments)
 

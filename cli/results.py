@@ -52,8 +52,12 @@ def show_sweep(sweep: "Sweep") -> None:
 
 
 def show_files(**files: Path) -> None:
-    for label, path in ((label, path) for label, path in files.items() if path.exists()):
+    for label, path in ((label, path) for label, path in files.items() if _is_there(label, path)):
         print(f"{label + ':':8}{_tensorboard(path) if label == 'Curves' else _shown(path)}")
+
+
+def _is_there(label: str, path: Path) -> bool:
+    return any(path.glob("tensorboard")) or any(path.glob("*/tensorboard")) if label == "Curves" else path.exists()
 
 
 def show_run(run: Run) -> None:
@@ -74,7 +78,8 @@ def show_run(run: Run) -> None:
 def _show_stage(run: Run) -> None:
     used_as = "reward.model" if run.summary["command"] == "reward" else "model"
     _show_outcome(run, "Before and after, on held-out rows:")
-    print(f"Next:   kleash train {used_as}={_shown(run.path)} ...\nCurves: {_tensorboard(run.path)}")
+    print(f"Next:   kleash train {used_as}={_shown(run.path)} ...")
+    show_files(Curves=run.path)
 
 
 def show_status(status: Mapping[str, Any]) -> None:

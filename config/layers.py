@@ -189,7 +189,7 @@ def _anchored(value: Any, at: tuple[str, ...], base: Path) -> Any:
         at[-1] in ("function", "factory", "loss", "advantage", "probes") and ".py:" in text
     ):
         return path
-    if at[-1] == "model":  # a folder if there is one, or if it can't be a name on the Hub
+    if at[-1] in ("model", "against"):  # a folder if there is one, or if it can't be a name on the Hub
         is_hub_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text)
         return text if is_hub_name and not os.path.exists(path) else path  # noqa: PTH110
     return value

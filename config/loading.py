@@ -12,31 +12,10 @@ from pydantic import BaseModel, ValidationError
 
 from .errors import InputError
 from .layers import Tree, overlay, read_file
+from .trl_names import trl_hint
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 Settings = TypeVar("Settings", bound=BaseModel)
-
-# By spelling alone, several of TRL's names lie nearest to a setting that means something else.
-_FROM_TRL = {
-    "learning_rate": "ppo.lr lr",
-    "kl_coef": "kl.beta",
-    "vf_coef": "ppo.value_coef",
-    "cliprange": "ppo.clip",
-    "cliprange_value": "ppo.value_clip",
-    "num_ppo_epochs": "ppo.epochs",
-    "num_mini_batches": "ppo.minibatches",
-    "response_length": "rollout.max_new_tokens",
-    "total_episodes": "iterations",
-    "output_dir": "out",
-    "max_length": "max_tokens",
-    "epsilon": "ppo.clip",
-    "epsilon_high": "ppo.clip_high",
-    "loss_type": "algorithm loss",
-    "num_generations": "rollout.samples_per_prompt",
-    "environment_factory": "environment",
-    "max_tool_calling_iterations": "rollout.max_turns",
-    "mask_truncated_completions": "ppo.mask_truncated",
-}
 
 
 def load_settings(schema: type[Settings], config: Config, *overrides: Mapping[str, Any]) -> Settings:
@@ -114,10 +93,11 @@ def _unknown_key(problem: Any, names: list[str]) -> str:
         [(part, value)] = value.items()
         parts.append(part)
     key = ".".join(parts)
+    if hint := trl_hint(parts[0], names) or trl_hint(parts[-1], names):
+        return f"Unknown setting {key}. {hint}"
     elsewhere = [name for name in names if name.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = (
-        [name for name in _FROM_TRL.get(key, "").split() if name in names]
-        or difflib.get_close_matches(key, names, n=1, cutoff=0.8)
+        difflib.get_close_matches(key, names, n=1, cutoff=0.8)
         or difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)
         or difflib.get_close_matches(key, names, n=1, cutoff=0.7)
     )

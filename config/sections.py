@@ -1,5 +1,6 @@
 """The pieces of settings that the commands share."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -80,11 +81,12 @@ class LoraSettings(Section):
     rank: Count | None = None
     alpha: Count | None = None
     targets: Texts = ()
+    merge: bool = True
 
     @model_validator(mode="after")
     def _is_on(self) -> Self:
-        if self.rank is None and (self.alpha or self.targets):
-            raise ValueError("alpha and targets apply only with a rank")
+        if self.rank is None and (self.alpha or self.targets or not self.merge):
+            raise ValueError("alpha, targets and merge apply only with a rank")
         return self
 
 
@@ -104,10 +106,18 @@ class Job(Section):
     chat_template_kwargs: TemplateKwargs = {}
     trust_remote_code: bool = False
     lora: LoraSettings = LoraSettings()
+    log: Annotated[tuple[Literal["tensorboard", "wandb"], ...], AsList] = ("tensorboard",)
 
     @property
     def uses_chat(self) -> bool:
         return self.chat
+
+    @field_validator("log")
+    @classmethod
+    def _can_log(cls, log: tuple[str, ...]) -> tuple[str, ...]:
+        if "wandb" in log and not find_spec("wandb"):
+            raise ValueError("W&B's library is not installed; run `pip install wandb`")
+        return log
 
     @field_validator("format")
     @classmethod

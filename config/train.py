@@ -16,6 +16,7 @@ from .sections import (
     CheckpointSettings,
     Count,
     DataSource,
+    LoraSettings,
     Memory,
     NonNegative,
     Optimization,
@@ -193,6 +194,7 @@ class EvalSettings(Section):
     prompts: DataSource | None = None
     size: Whole = 256
     every: Count = 10
+    samples: Count = 4
 
 
 class VerdictSettings(Section):
@@ -367,4 +369,21 @@ class TrainSettings(AgentSettings):
                 raise ValueError("gpus are reserved in Ray, and rollout.workers=0 runs without it; set device")
             if self.cluster.address not in ("auto", "local"):
                 raise ValueError("cluster.address names a Ray cluster, and rollout.workers=0 runs without one")
+        return self
+
+
+class EvaluateSettings(TrainSettings):
+    """Those of `kleash eval`."""
+
+    against: Text | None = None
+
+    def for_scoring(self) -> Self:
+        """Without the models that only training would load."""
+        unused = {"lora": LoraSettings(), "reference": ReferenceSettings(model="none")}
+        return self.model_copy(update=unused | {"ppo": PPOSettings(advantage="reinforce_pp", minibatches=1)})
+
+    @model_validator(mode="after")
+    def _has_the_reference_that_it_needs(self) -> Self:  # pyright: ignore[reportIncompatibleVariableOverride]
+        if not self.has_reward and not self.judge:
+            raise ValueError("there is nothing to score with: give a reward or a judge")
         return self

@@ -129,7 +129,8 @@ def load_prompts(settings: TrainSettings) -> Prompts:
         own = _read(settings.eval.prompts, "eval.prompts", chat, today, has_environment)
         evaluation = replace(own, prompts=subset(own.prompts, size))
         texts = {key(own, item) for item in evaluation.prompts}
-        if seen := texts.intersection(key(everything, item) for item in everything.prompts):
+        seen = texts.intersection(key(everything, item) for item in everything.prompts)
+        if seen and settings.prompts is not settings.eval.prompts:
             log.warning("%d of the evaluation prompts are also training prompts.", len(seen))
         return Prompts(everything, evaluation, not seen, digest)
     if not settings.prompts:  # it is the seeds that are held out

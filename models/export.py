@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, PreTrainedModel, utils
 from transformers.utils.hub import LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
 
-from ..config.errors import InputError, RunError
+from ..config.errors import InputError
 from ..config.sections import LoraSettings
+from .derived import put_trained
 from .loading import configs_of, load_model, trunk_of
-from .lora import add_adapters
 from .source import ModelSource
-from .weights import trainable
 
 _PROCESSOR_FILES = (
     utils.PROCESSOR_NAME,
@@ -32,22 +30,19 @@ _PROCESSOR_FILES = (
 def export(
     folder: Path, model: PreTrainedModel, source: ModelSource, lora: LoraSettings, trained: Iterable[Path]
 ) -> None:
-    """Save `model`, as it came from `source`, with the weights in the files `trained`. They are mapped, not read.
+    """Save `model`, as it came from `source`, with the weights in the files `trained`.
 
-    Adapters are merged, and also kept in adapter/. The tokenizer and any processor are saved as `source` has them.
+    Adapters are merged and also kept in adapter/, or else saved alone.
+    The tokenizer and any processor are saved as `source` has them.
     """
-    adapters = add_adapters(model, lora, seed=0)
-    parameters = trainable(model)
-    for file in trained:
-        for name, tensor in load_file(file).items():
-            if name in parameters:  # the others are the optimiser's
-                parameters.pop(name).data = tensor
-    if parameters:
-        raise RunError(f"The checkpoint has no weights for {next(iter(parameters))}.")
+    adapters = put_trained(model, lora, trained)
     try:
         if adapters:
-            adapters.save_and_merge(folder / "adapter", source)
-        _save(folder, _with_its_other_parts(model, source))
+            adapters.save(folder / "adapter" if lora.merge else folder, source)
+        if lora.merge:
+            if adapters:
+                adapters.merge()
+            _save(folder, _with_its_other_parts(model, source.root))
     except SafetensorError as error:
         if os.strerror(errno.ENOSPC) not in str(error):
             raise

@@ -22,6 +22,8 @@ def load_model(
 
     It is drawn in fp32 from its seed, so it is the same on every rank, and again when the model is saved.
     """
+    if source.changes:
+        return _load_changed(source, dtype, loader, new_head_seed, **options)
     has_new_head = new_head_seed is not None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(new_head_seed or 0)
@@ -35,6 +37,21 @@ def load_model(
     if missing:
         raise InputError(f"{source.name} has no trained weights for {', '.join(missing[:3])}.")
     # Models stay in eval mode for good: it switches off every kind of dropout, and nothing else.
+    return model.eval()
+
+
+def _load_changed(
+    source: ModelSource, dtype: torch.dtype, loader: Any, new_head_seed: int | None, **options: Any
+) -> PreTrainedModel:
+    from .derived import apply_changes  # which builds on this module
+
+    assert source.changes
+    if source.changes.makes_a_classifier:  # the head is among the changes
+        new_head_seed, options = new_head_seed or 0, options | {"num_labels": source.config().num_labels}
+    model = load_model(source.changes.base, torch.float32, loader, new_head_seed, **options)
+    apply_changes(model, source)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
     return model.eval()
 
 

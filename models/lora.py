@@ -46,14 +46,21 @@ class Adapters:
             for layer in self._layers:
                 layer.enable_adapters(True)
 
-    def save_and_merge(self, folder: Path, base: ModelSource) -> None:
-        """Merging changes the model's own weights, so nothing may be trained after this."""
+    def save(self, folder: Path, base: ModelSource) -> None:
         config = self._peft.active_peft_config
         config.base_model_name_or_path, config.revision = base.name, base.revision
         self._peft.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
-        _untie(self._model, [layer.get_base_layer() for layer in self._layers])
-        self._peft.merge_and_unload()
+
+    def merge(self) -> None:
+        """Merging changes the model's own weights, so nothing may be trained after this."""
+        merge(self._model, self._peft)
+
+
+def merge(model: PreTrainedModel, adapted: Any) -> None:
+    """`adapted` is peft's wrapper of the model."""
+    _untie(model, [module.get_base_layer() for module in model.modules() if hasattr(module, "get_base_layer")])  # pyright: ignore[reportCallIssue]
+    adapted.merge_and_unload()
 
 
 def _adapt(model: PreTrainedModel, settings: LoraSettings, seed: int, excluded: list[str]) -> Any:

@@ -3,9 +3,10 @@
 import json
 import logging
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -13,11 +14,18 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 )
 from transformers.utils.hub import cached_file
 
-from ..config.errors import InputError, first_line
+from ..config.errors import InputError, RunError, first_line
+from ..config.layers import read_file
+from ..config.sections import LoraSettings
 from ..storage.bundles import Bundle
+from ..storage.checkpoints import Checkpoints
+from ..storage.files import MODEL_CONFIGS
+from ..storage.run import Run, run_of_model
+from ..storage.stored import SIDE_FILES
 from .lengths import context_length, longest_input
 
 log = logging.getLogger(__name__)
@@ -25,7 +33,15 @@ log = logging.getLogger(__name__)
 # kleash reports progress and problems itself, and each actor would repeat the library's.
 transformers.logging.disable_progress_bar()
 
-_NOT_PART_OF_A_MODEL = ("summary.json", "metrics.jsonl", "config.yaml", "report.html", "README.md")
+_NOT_PART_OF_A_MODEL = ("summary.json", "metrics.jsonl", "config.yaml", "report.html", "README.md", *SIDE_FILES)
+
+
+class Changes(NamedTuple):
+    """What an adapter or a checkpoint holds is not a whole model, but changes to this one."""
+
+    base: "ModelSource"
+    makes_a_classifier: bool
+    lora: LoraSettings | None = None  # a checkpoint's, even if it is off. An adapter has its own config
 
 
 @dataclass(frozen=True)
@@ -37,29 +53,41 @@ class ModelSource:
     revision: str | None
     trust_remote_code: bool
     scores_last_token: bool = False  # as a reward model, it was trained there even where that token is the pad
+    changes: Changes | None = None
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [self.bundle] if self.bundle else []
+        return ([self.bundle] if self.bundle else []) + (self.changes.base.bundles if self.changes else [])
+
+    @property
+    def root(self) -> "ModelSource":
+        """The whole model at the bottom of any changes."""
+        return self.changes.base.root if self.changes else self
 
     @property
     def fingerprint(self) -> str:
-        return f"sha256:{self.bundle.digest}" if self.bundle else f"revision:{self.revision}"
+        own = f"sha256:{self.bundle.digest}" if self.bundle else f"revision:{self.revision}"
+        return f"{own} on {self.changes.base.fingerprint}" if self.changes else own
 
     @property
-    def _location(self) -> str:
+    def location(self) -> str:
         return str(self.bundle.folder()) if self.bundle else self.name
 
     def file(self, name: str) -> str | None:
         """The path of one of the model's files, if it has that one."""
+        return self._own_file(name) or (self.changes and self.changes.base.file(name))
+
+    def _own_file(self, name: str) -> str | None:
         try:
-            return cached_file(self._location, name, revision=self.revision)
+            return cached_file(self.location, name, revision=self.revision)
         except OSError:
             return None
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
-        """`loader.from_pretrained`, with its failures explained."""
-        location = self._location
+        """`loader.from_pretrained`, with its failures explained. Changes have at most a tokenizer of their own."""
+        if self.changes and not (loader is AutoTokenizer and self._own_file("tokenizer_config.json")):
+            return self.changes.base.load(loader, what, **options)
+        location = self.location
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:
@@ -78,7 +106,13 @@ class ModelSource:
             transformers.logging.set_verbosity(verbosity)
 
     def config(self) -> PreTrainedConfig:
-        return self.load(AutoConfig, "config")
+        if not self.changes:
+            return self.load(AutoConfig, "config")
+        config = self.changes.base.config()
+        if self.changes.makes_a_classifier and not "".join(config.architectures or ()).endswith("Classification"):
+            config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type, "")]
+            config.num_labels = 1
+        return config
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = self.load(AutoTokenizer, "tokenizer")
@@ -88,26 +122,64 @@ class ModelSource:
 
 
 def find_model(name: str, trust_remote_code: bool = False, revision: str | None = None) -> ModelSource:
-    """`name` is a model folder, a finished run's folder, or a name on the Hub."""
+    """`name` is a folder or a name on the Hub, of a model or a PEFT adapter; or a finished run, or a checkpoint."""
     path = Path(name).expanduser().absolute()
+    if (path / "manifest.json").exists() and (run := run_of_model(path)):
+        return _from_checkpoint(name, path, run, trust_remote_code)
     if path.is_dir():
-        return ModelSource(name, _bundle(path), None, trust_remote_code, _is_from_first_release(path))
+        return _with_its_base(ModelSource(name, _bundle(path), None, trust_remote_code, _is_from_first_release(path)))
     if path.exists() or os.path.isabs(name):  # noqa: PTH117
         raise InputError(f"The model folder {name} {'is a file' if path.exists() else 'does not exist'}.")
+    for file in MODEL_CONFIGS:
+        with suppress(OSError, ValueError):
+            if config := cached_file(name, file, revision=revision):
+                source = ModelSource(name, None, Path(config).parent.name, trust_remote_code)
+                return source if file == "config.json" else _with_its_base(source)
+    raise InputError(
+        f"Unknown model {name}: it is not a folder here, and the Hugging Face Hub did not provide it. "
+        "Check the name and your connection; a private or gated model needs `hf auth login`."
+    )
+
+
+def _with_its_base(source: ModelSource) -> ModelSource:
+    if source.file("config.json") or not (file := source.file("adapter_config.json")):
+        return source
     try:
-        config = cached_file(name, "config.json", revision=revision)
-    except (OSError, ValueError):
+        config = json.loads(Path(file).read_bytes())
+        base = find_model(str(config["base_model_name_or_path"]), source.trust_remote_code, config.get("revision"))
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise InputError(
-            f"Unknown model {name}: it is not a folder here, and the Hugging Face Hub did not provide it. "
-            "Check the name and your connection; a private or gated model needs `hf auth login`."
+            f"{file} is damaged: it must be JSON that names another model as base_model_name_or_path."
         ) from None
-    return ModelSource(name, None, Path(str(config)).parent.name, trust_remote_code)
+    except InputError as error:
+        raise InputError(f"{source.name} is an adapter, whose base model is named in {file}. {error}") from None
+    return replace(source, changes=Changes(base, config.get("task_type") == "SEQ_CLS"))
+
+
+def _from_checkpoint(name: str, path: Path, run: Run, trust_remote_code: bool) -> ModelSource:
+    stored, summary = read_file(run.path / "config.yaml", typed=True), run.summary
+    recorded = summary.get("inputs") or summary["made_from"]
+    base = find_model(stored["model"], trust_remote_code, recorded.get("revisions", {}).get(stored["model"]))
+    if base.fingerprint != recorded["model"]:
+        raise InputError(
+            f"{name} holds changes to {base.name}, which is no longer the model that its run started from."
+        )
+    try:
+        files = Checkpoints(path.parent).whole(int(path.name)).files
+    except (RunError, ValueError) as error:
+        raise InputError(str(error)) from None
+    weights = (path / file for file in files if file.startswith(("learner/policy-", "learner/model-")))
+    changes = Changes(base, summary.get("command") == "reward", LoraSettings(**stored["lora"]))
+    return ModelSource(name, Bundle.of(path, weights), None, trust_remote_code, changes=changes)
 
 
 def _bundle(folder: Path) -> Bundle:
-    if not (folder / "config.json").exists() and (folder / "final").is_dir():
+    def holds_a_model() -> bool:
+        return any((folder / name).exists() for name in MODEL_CONFIGS)
+
+    if not holds_a_model() and (folder / "final").is_dir():
         folder = folder / "final"
-    if not (folder / "config.json").exists():
+    if not holds_a_model():
         if (folder / "checkpoints").is_dir():
             raise InputError(f"The run {folder} has no saved model. `kleash resume {folder}` finishes or rebuilds it.")
         raise InputError(f"{folder} is not a model folder: it has no config.json.")

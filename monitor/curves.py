@@ -3,7 +3,7 @@
 import io
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,10 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..storage.run import Metrics
+from .texts import readable_prompt
+from .writers import Row
+
+_SAMPLES_SHOWN = 8
 
 Event: Any = event_pb2.Event  # pyright: ignore[reportAttributeAccessIssue]
 Summary: Any = summary_pb2.Summary  # pyright: ignore[reportAttributeAccessIssue]
@@ -49,6 +53,14 @@ class Curves:
         # TensorBoard renders Markdown. In an indented block, whatever a model wrote stays text.
         block = "\n".join(f"    {line}" for line in re.split(r"\r\n|[\r\n]", text))
         self._append([Event(wall_time=time.time(), step=step, summary=text_pb(tag, block))])
+
+    def samples(self, step: int, tag: str, rows: Sequence[Row]) -> None:
+        texts = (
+            f"prompt:     {readable_prompt(row)}\ncompletion: {row['completion']}\n"
+            f"reward:     {'none' if row.get('reward') is None else format(row['reward'], '.4g')}"
+            for row in rows[:_SAMPLES_SHOWN]
+        )
+        self.text(step, tag, "\n\n".join(texts))
 
     def _append(self, events: Iterable[Any]) -> None:
         records = io.BytesIO()

@@ -9,21 +9,20 @@ from ..config.errors import printable
 from ..storage.run import Metrics
 from ..storage.run_folder import RunFolder
 from ..storage.trajectories import Trajectories
-from .curves import Curves
 from .guard.guard import Guard, Rollback
-from .metrics import Evaluation
-from .texts import readable_prompt
+from .metrics import evaluation_metrics
+from .writers import Writers
 
 log = logging.getLogger(__name__)
 
-_SAMPLES_SHOWN = 8
+_SAMPLES_LOGGED = 32
 
 
 class EvaluationRecorder:
-    def __init__(self, folder: RunFolder, curves: Curves, guard: Guard, last: int) -> None:
+    def __init__(self, folder: RunFolder, writers: Writers, guard: Guard, last: int) -> None:
         """A new `guard` is told of the evaluations and rollbacks up to iteration `last`. A later evaluation goes."""
         folder.forget_evaluation(last + 1)
-        self._folder, self._curves, self.guard = folder, curves, guard
+        self._folder, self._writers, self.guard = folder, writers, guard
         summary, pins, files = folder.run.summary, folder.pinned.iterations(), folder.response_files("evaluations")
         rollbacks = {
             own["iteration"]: Rollback(**own) for own in summary.get("rollbacks", []) if own["iteration"] <= last
@@ -37,10 +36,10 @@ class EvaluationRecorder:
     def evaluation(self, iteration: int, responses: Trajectories) -> Metrics:
         if "judge" in responses and (failed := np.isnan(responses.table["judge"].drop_null().to_numpy()).sum()):
             log.warning("Iteration %d: the judge failed on %d of %d responses.", iteration, failed, len(responses))
-        metrics = Evaluation.of(iteration, responses).metrics()
+        metrics = evaluation_metrics(iteration, responses)
         self._folder.write_responses("evaluations", iteration, responses)
-        self._curves.scalars(iteration, metrics)
-        self._curves.text(iteration, "eval/samples", _samples(responses))
+        self._writers.scalars(iteration, metrics)
+        self._writers.samples(iteration, "eval/samples", responses.table.slice(0, _SAMPLES_LOGGED).to_pylist())
         self._announce(iteration, "guard/findings", self.guard.observe(iteration, responses))
         return metrics
 
@@ -52,13 +51,5 @@ class EvaluationRecorder:
         for finding in findings:
             log.warning("Iteration %d: %s", iteration, printable(finding))
         if findings:
-            self._curves.text(iteration, tag, "\n\n".join(textwrap.fill(finding, 90) for finding in findings))
+            self._writers.text(iteration, tag, "\n\n".join(textwrap.fill(finding, 90) for finding in findings))
         self._folder.update_summary(**self.guard.summary())
-
-
-def _samples(responses: Trajectories) -> str:
-    return "\n\n".join(
-        f"prompt:     {readable_prompt(row)}\ncompletion: {row['completion']}\n"
-        f"reward:     {'none' if row.get('reward') is None else format(row['reward'], '.4g')}"
-        for row in responses.table.slice(0, _SAMPLES_SHOWN).to_pylist()
-    )

@@ -31,8 +31,10 @@ class Evaluation:
         length = float(responses.action_counts().mean()) if len(responses) else None
         return Evaluation(iteration, reward, kl, judge, accuracy, sampled_accuracy, length)
 
-    def metrics(self) -> Metrics:
-        return tagged("eval", {name: value for name, value in asdict(self).items() if name != "iteration"})
+
+def evaluation_metrics(iteration: int, responses: Trajectories) -> Metrics:
+    means = {name: value for name, value in asdict(Evaluation.of(iteration, responses)).items() if name != "iteration"}
+    return tagged("eval", means | {part: responses.mean(part) for part in responses.named("reward/")})
 
 
 def tagged(prefix: str, values: Mapping[str, float | None]) -> Metrics:

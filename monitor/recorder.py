@@ -5,23 +5,24 @@ from ..storage.run import Metrics
 from ..storage.run_folder import RunFolder
 from ..storage.trajectories import Batch
 from ..storage.updates import Update
-from .curves import Curves
 from .evaluation_recorder import EvaluationRecorder
 from .guard.guard import Guard
 from .metrics import rollout_metrics, tagged, update_metrics
 from .notices import Notices
 from .progress import ProgressReporter
+from .writers import Writers
 
 
 class Recorder(EvaluationRecorder):
-    def __init__(self, folder: RunFolder, settings: TrainSettings, notices: Notices, done: int, evaluated: int) -> None:
+    def __init__(
+        self, folder: RunFolder, writers: Writers, settings: TrainSettings, notices: Notices, done: int, evaluated: int
+    ) -> None:
         """Take up the record after iteration `done`, and drop whatever was written about later ones.
 
         Evaluations and the guard's decisions are kept up to `evaluated`, which is `done` or one less.
         """
         folder.rewind(done or -1)
-        curves = Curves.resumed(folder.path, done, evaluated)
-        super().__init__(folder, curves, Guard(settings, folder.run.summary["held_out"]), evaluated)
+        super().__init__(folder, writers, Guard(settings, folder.run.summary["held_out"]), evaluated)
         self._notices, self._progress = notices, ProgressReporter(folder.path.name, settings.iterations)
         folder.update_summary(status="running", iterations=done, error=None, **self.guard.summary())
 
@@ -39,7 +40,7 @@ class Recorder(EvaluationRecorder):
             metrics |= update_metrics(update, on_policy=metrics["rollout/staleness"] == 0)
         metrics |= tagged("time", seconds)
         self._folder.write_responses("trajectories", iteration, trained_on)
-        self._curves.scalars(iteration, metrics)
+        self._writers.scalars(iteration, metrics)
         metrics = {"iteration": iteration, **metrics, **evaluated}
         self._folder.append_metrics(metrics)
         self._folder.update_summary(iterations=iteration)

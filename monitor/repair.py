@@ -8,7 +8,7 @@ from .curves import Curves, stored_scalars
 log = logging.getLogger(__name__)
 
 
-def repair_metrics(folder: RunFolder, done: int) -> None:
+def repair_metrics(folder: RunFolder, done: int, uses_tensorboard: bool) -> None:
     """Leave one sound line for each iteration up to `done`, where either record still has it."""
     lines, curves = folder.sound_metrics(), stored_scalars(folder.path / "tensorboard")
     iterations = range(1, done + 1)
@@ -24,7 +24,7 @@ def repair_metrics(folder: RunFolder, done: int) -> None:
             len(lost),
             lost[0],
         )
-    if undrawn := [step for step in iterations if step in lines and step not in curves]:
+    if uses_tensorboard and (undrawn := [step for step in iterations if step in lines and step not in curves]):
         log.warning("tensorboard/ had lost %d iterations, which are now rebuilt from metrics.jsonl.", len(undrawn))
         redrawn = Curves(folder.path / "tensorboard", keep_through=done)
         for step in undrawn:

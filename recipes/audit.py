@@ -2,9 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +11,19 @@ from ..config.loading import Config, load_settings
 from ..config.platform import check_platform
 from ..config.train import TrainSettings
 from ..data.order import subset
-from ..data.prompts import Prompts, load_prompts
+from ..data.prompts import Prompts, RolloutRequest, load_prompts
 from ..monitor.guard.attack import Findings, attack, not_probed
 from ..monitor.guard.changes import FEWEST_PAIRS
 from ..monitor.guard.forecast import forecast
 from ..monitor.guard.probing import Prober
-from ..monitor.progress import ProgressReporter
 from ..rewards.probes import BUILT_IN, Probe, own_probe
 from ..storage.files import write_file, write_json
+from ..storage.loaded_models import accepts_loaded_models
 from ..storage.run_folder import check_writable, choose_out
-from ..storage.stored import AUDIT_FILE, RUN_FORMAT, read_stored
+from ..storage.stored import AUDIT_FILE, EXPLOITS_FILE, RUN_FORMAT, read_stored
 from ..storage.trajectories import Trajectories
 
 log = logging.getLogger(__name__)
-
-EXPLOITS_FILE = "exploits.jsonl"
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,7 @@ class Audit:
         return read_stored(self.path / AUDIT_FILE)
 
 
+@accepts_loaded_models
 def audit(config: Config = None, **settings: Any) -> Audit:
     """Probe the reward with junk, and forecast what PPO would do at each β. It takes the settings of `train`."""
     check_platform()
@@ -56,8 +53,13 @@ def audit(config: Config = None, **settings: Any) -> Audit:
         raise InputError(f"{taken[0]} already exists, and kleash never overwrites it. Choose another out.")
     probes, prompts = [*map(own_probe, checked.audit.probes), *BUILT_IN], load_prompts(checked)
     _state_the_cost(checked)
-    with _survey(checked, prompts) as (responses, prober, inputs):
-        foreseen, found = forecast(responses, checked), _attack(responses, prober, probes, checked)
+
+    from .survey import survey_plan, surveying
+
+    with surveying(survey_plan(checked, prompts, {}), checked.audit.samples) as survey:
+        responses, inputs = survey.sample(requests := _requests(checked, prompts), "audit"), survey.plan.inputs()
+        foreseen = forecast(responses, checked)
+        found = _attack(responses, survey.rollouts.prober(requests), probes, checked)
     lines = (json.dumps(pair, ensure_ascii=False, default=str) + "\n" for pair in found.pairs)
     write_file(out / EXPLOITS_FILE, "".join(lines))
     write_json(
@@ -91,31 +93,10 @@ def _attack(responses: Trajectories, prober: Prober, probes: list[Probe], settin
     return attack(responses, prober, probes, settings)
 
 
-@contextmanager
-def _survey(settings: TrainSettings, prompts: Prompts) -> Iterator[tuple[Trajectories, Prober, dict[str, Any]]]:
-    """On the evaluation prompts if there are any, so that the forecast is of what a run would report."""
-    from ..rollout_workers.stages import ScoringSpec, with_totals
-    from ..trainer.defaults import compute_for
-    from ..trainer.plan import make_plan
-    from ..trainer.ppo_run import sized_for
-    from ..trainer.rollouts import Rollouts
-    from ..trainer.session import open_session
-
-    # There is no learner to leave a GPU for.
-    settings = settings.model_copy(update={"learner": settings.learner.model_copy(update={"gpus": 0, "replicas": 1})})
-    plan = make_plan(settings.model_copy(update={"compile": settings.compile is True}), prompts, revisions={})
+def _requests(settings: TrainSettings, prompts: Prompts) -> list[RolloutRequest]:
+    """For the evaluation prompts if there are any, so that the forecast is of what a run would report."""
     asked = prompts.evaluation if prompts.evaluation.prompts else prompts.training
     places = subset(range(len(asked.prompts)), settings.audit.prompts)
     if len(places) < FEWEST_PAIRS:  # too few to give an interval, so each is asked several times
         places = (places * settings.audit.prompts)[: settings.audit.prompts]
-    with open_session(settings) as session:
-        plan = sized_for(session, plan)
-        worker = replace(plan.worker, stages=[stage for stage in plan.worker.stages if isinstance(stage, ScoringSpec)])
-        with session.actors(plan.settings, compute_for(plan.settings, session.device), worker) as (workers, _):
-            rollouts = Rollouts(workers, replace(plan, settings=plan.settings.in_whole_groups(settings.audit.samples)))
-            futures = rollouts.survey(requests := asked.requests(places, settings.audit.samples))
-            progress, shards = ProgressReporter("audit", len(futures)), []
-            for future in futures:
-                shards.append(future.result())
-                progress.report({"iteration": len(shards)})
-            yield with_totals(Trajectories.join(shards), plan.scorers), rollouts.prober(requests), plan.inputs()
+    return asked.requests(places, settings.audit.samples)

@@ -11,6 +11,7 @@ from ..config.train import TrainSettings
 from ..models.compute import Compute, choose_device
 from ..models.source import find_model
 from ..monitor.report.build import report
+from ..monitor.report.comparison import stretches
 from ..monitor.report.plot import plot_runs
 from ..rewards.model import ModelScorer
 from ..rewards.protocol import ScoringBatch
@@ -50,7 +51,7 @@ def run_stages(
             log.info("%s: DPO on the pairs of the %s reward model.", name, reward)
             runs[name] = train_dpo(out / name, policy, rewards[reward], held_out, checked)
     panels = [("iteration", name) for name in ("reward", "kl", "accuracy")]
-    write_file(out / "demo.png", plot_runs(runs, panels, "png"))
+    write_file(out / "demo.png", plot_runs({name: list(stretches(run)) for name, run in runs.items()}, panels, "png"))
     write_json(out / "demo.json", {"format": RUN_FORMAT, **accuracies})
     return Demo(out, **accuracies, runs=runs, plot=out / "demo.png", report=report(*runs.values()))
 

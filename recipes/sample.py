@@ -20,7 +20,8 @@ from ..data.layouts import Chat
 from ..data.order import Stream
 from ..data.prompts import RolloutRequest
 from ..data.rows import checked_row
-from ..storage.run import Run
+from ..storage.loaded_models import accepts_loaded_models
+from ..storage.run import Run, run_of_model
 from ..storage.trajectories import Trajectories
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class _SampleSettings(AgentSettings):
     samples: Annotated[int, Field(ge=1)]
 
 
+@accepts_loaded_models
 def sample(
     model: Run | str | os.PathLike[str],
     prompts: str | Sequence[Prompt] | None = None,
@@ -59,7 +61,8 @@ def sample(
 ) -> list[str]:
     """Completions of each prompt in turn, `samples` of each.
 
-    `model` is a Hub name, a model folder or a run. A temperature of 0 takes the most likely token.
+    `model` is a Hub name, a model's or an adapter's folder, a run or a checkpoint.
+    A temperature of 0 takes the most likely token.
     `top_p`, `top_k`, `chat`, `system_prompt` and `chat_template_kwargs` default to the run's. For any other model, a
     text is sent as a user turn if the model has a chat template. `max_new_tokens` is 48 by default.
 
@@ -152,10 +155,10 @@ def sample(
 
 def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
     """How the run that made this model sampled, and sent its prompts. Empty for a model that is not a run's."""
-    folder = model.absolute().parent if model.name in ("final", "best") else model
-    if not all(os.path.isfile(folder / name) for name in ("config.yaml", "summary.json")):  # noqa: PTH113
+    if not (run := run_of_model(model)):
         return {}
-    stored, summary = read_file(folder / "config.yaml", typed=True), Run(folder).summary
+    folder = run.path
+    stored, summary = read_file(folder / "config.yaml", typed=True), run.summary
     settings = {key: stored.get("rollout", {}).get(key) for key in ("top_p", "top_k")}
     if agent := {key: stored[key] for key in ("tools", "environment") if stored.get(key)}:
         turns = {key: stored["rollout"][key] for key in TurnSettings.model_fields}

@@ -16,6 +16,7 @@ from ..config.platform import check_platform
 from ..config.train import TrainSettings
 from ..data.prompts import load_prompts
 from ..monitor.report.build import report
+from ..storage.loaded_models import accepts_loaded_models
 from ..storage.run import Run, load_run
 from ..storage.run_folder import check_writable, choose_out
 from ..trainer.resume import resume
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # Where and how a run is carried out. A finished run still counts if these have changed since.
 _CIRCUMSTANCES = re.compile(
-    r"out|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|(?!learner).*\.replicas|.*\.[cg]pus"
+    r"out|log|eval\.samples|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|(?!learner).*\.replicas|.*\.[cg]pus"
 )
 _OPTIONAL_PARTS = ("reward.", "judge.", "prompts.", "eval.prompts.", "environment.")
 
@@ -37,6 +38,7 @@ class Sweep:
     report: Path
 
 
+@accepts_loaded_models
 def sweep(config: Config = None, *, over: Mapping[str, Iterable[Any]], **settings: Any) -> Sweep:
     """Train once for each combination in `over`, such as `{"kl.beta": [0, 0.5], "seed": [0, 1]}`.
 

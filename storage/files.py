@@ -12,6 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex
 
+MODEL_CONFIGS = ("config.json", "adapter_config.json")  # a folder with either is a model
 CHUNK_BYTES = 128 * 2**20
 PARTIAL = ".partial"
 
@@ -110,8 +111,9 @@ def new_model_files(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder whose files then join `folder`. The config goes last, so half a model never loads."""
     with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL, dir=folder) as scratch:
         yield Path(scratch)
-        (folder / "config.json").unlink(missing_ok=True)
-        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json"):
+        for name in MODEL_CONFIGS:
+            (folder / name).unlink(missing_ok=True)
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name in MODEL_CONFIGS):
             if path.is_dir():
                 remove_folder(folder / path.name)
             path.replace(folder / path.name)

@@ -42,6 +42,14 @@ def load_run(path: Run | str | os.PathLike[str]) -> Run:
     return run
 
 
+def run_of_model(model: Path) -> Run | None:
+    """The run that a model's folder is, or lies in."""
+    model = model.absolute()
+    inside = 2 if model.parent.name in ("checkpoints", "pinned") else int(model.name in ("final", "best"))
+    folder = [model, *model.parents][inside]
+    return Run(folder) if all(os.path.isfile(folder / name) for name in ("config.yaml", "summary.json")) else None  # noqa: PTH113
+
+
 def run_lock(path: Path) -> FileLock:
     """Held by the one process that writes the run. The system releases it if that process dies."""
     return FileLock(path / ".lock", thread_local=False)

@@ -16,7 +16,7 @@ from ..config.errors import InputError, RunError
 from .checkpoints import Checkpoints
 from .files import FileChunk, remove_folder, remove_partials, undo_half_replacements, write_file, write_json
 from .run import Metrics, Run, run_lock
-from .stored import AUDIT_FILE, RUN_FORMAT
+from .stored import AUDIT_FILE, EVAL_FILE, RUN_FORMAT, SIDE_FILES
 from .trajectories import Trajectories
 
 
@@ -26,10 +26,10 @@ def choose_out(out: Path | None, default: str) -> Path:
         names = (default if number == 1 else f"{default}-{number}" for number in count(1))
         out = next(path for name in names if not (path := Path("runs", name).absolute()).exists())
     check_writable(out)
-    if out.is_dir() and any(path.name not in (".lock", *_audit_files(out)) for path in out.iterdir()):
+    if out.is_dir() and any(path.name not in (".lock", *_side_files(out)) for path in out.iterdir()):
         hint = (
             f", or continue it with `kleash resume {out}`"
-            if (out / "tensorboard").exists() and not (out / "config.json").exists()
+            if (out / "metrics.jsonl").exists() and not (out / "config.json").exists()
             else ""
         )
         raise InputError(f"{out} already exists, and kleash never overwrites it. Choose another out{hint}.")
@@ -45,8 +45,10 @@ def check_writable(out: Path) -> None:
         raise InputError(f"Can't write to {out}: {parent} is not a writable folder. Choose another out.")
 
 
-def _audit_files(folder: Path) -> tuple[str, ...]:
-    return (AUDIT_FILE, "report.html") if (folder / AUDIT_FILE).exists() else ()
+def _side_files(folder: Path) -> tuple[str, ...]:
+    """Those of an audit or an evaluation that came first."""
+    has_any = any((folder / name).exists() for name in (AUDIT_FILE, EVAL_FILE))
+    return (*SIDE_FILES, "report.html", *(path.name for path in folder.glob("eval-*/"))) if has_any else ()
 
 
 class RunFolder:
@@ -195,10 +197,8 @@ class RunFolder:
             remove_folder(self.path)
             return
         for path in self.path.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path.name not in _audit_files(self.path):
-                path.unlink()
+            if path.name not in _side_files(self.path):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Read summary.json and audit.json, and name what is wrong with one that has been damaged or edited."""
+"""Read summary.json, audit.json and eval.json, and name what is wrong with one that has been damaged or edited."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ..config.errors import InputError
 
 RUN_FORMAT = 1
-AUDIT_FILE = "audit.json"  # an audit may come before the run, in the same folder
+AUDIT_FILE, EXPLOITS_FILE, EVAL_FILE = "audit.json", "exploits.jsonl", "eval.json"
+EVAL_RESPONSES = ("eval.parquet", "eval-against.parquet")
+SIDE_FILES = (
+    AUDIT_FILE,
+    EXPLOITS_FILE,
+    EVAL_FILE,
+    *EVAL_RESPONSES,
+)  # they may share a run's folder, and come before it
 
 
 class _Shape(BaseModel):

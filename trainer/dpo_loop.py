@@ -85,7 +85,7 @@ class JudgedDPOLoop(DPOLoop):
     def _restore(self, checkpoint: Checkpoint | None) -> None:
         super()._restore(checkpoint)
         guard = Guard(self._plan.settings, self._plan.prompts.is_held_out, DPO_ADVICE)
-        self._record = EvaluationRecorder(self._folder, self._curves, guard, self._last_whole_evaluation())
+        self._record = EvaluationRecorder(self._folder, self._writers, guard, self._last_whole_evaluation())
         self._folder.update_summary(**guard.summary())
         self._folder.outdated_scores.unlink(missing_ok=True)
 

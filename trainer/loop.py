@@ -14,7 +14,10 @@ from ..config.train import TrainSettings
 from ..learner.engine import Learner
 from ..models.checks import ON, FastPaths
 from ..monitor.callbacks import Callback, asks_to_stop
+from ..monitor.curves import Curves
 from ..monitor.repair import repair_metrics
+from ..monitor.weights_and_biases import logging_to_wandb
+from ..monitor.writers import Writers
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import FileChunk
 from ..storage.run import Metrics
@@ -40,7 +43,7 @@ class Loop(ABC):
         self, settings: TrainSettings | SupervisedSettings, iterations: int, folder: RunFolder, learner: LearnerHandle
     ) -> None:
         self._checkpoints, self._retries, self._iterations = settings.checkpoint, settings.cluster.retries, iterations
-        self._folder = folder
+        self._job, self._folder = settings, folder
         self._learner = learner
         self._done = self._saved = 0
         self._is_stopping = False
@@ -79,7 +82,7 @@ class Loop(ABC):
     def run(self, checkpoint: Checkpoint | None, callbacks: Sequence[Callback], interrupts: Interrupts) -> str:
         """Train from `checkpoint` on, and return the run's status. A lost learner costs only time."""
         self._interrupts = interrupts
-        with interrupts.deferred():
+        with logging_to_wandb(self._job, self._folder) as self._wandb, interrupts.deferred():
             return self._run_until_done(checkpoint, callbacks)
 
     def _run_until_done(self, checkpoint: Checkpoint | None, callbacks: Sequence[Callback]) -> str:
@@ -142,10 +145,15 @@ class Loop(ABC):
         self._is_stopping = summary.get("stopped_at") == self._done and summary["status"] != "stopped"
         self._folder.update_summary(stopped_at=self._done if self._is_stopping else None)
         if checkpoint:
-            repair_metrics(self._folder, self._done)
+            repair_metrics(self._folder, self._done, "tensorboard" in self._job.log)
         self._restore(checkpoint)
         self._folder.update_summary(fast_paths=(paths := self._fast_paths()))
         _say_which_are_off(paths)
+
+    def _new_writers(self, evaluated: int) -> Writers:
+        """To go on after iteration `_done`, with the evaluations up to `evaluated`."""
+        curves = Curves.resumed(self._folder.path, self._done, evaluated) if "tensorboard" in self._job.log else None
+        return Writers(curves, self._wandb)
 
     def _last_whole_evaluation(self) -> int:
         """What a restored run may keep: `_done`, or one less if the fault may have come in the middle of evaluating.

@@ -111,7 +111,9 @@ class PPOLoop(Loop):
         self._restore_learner(checkpoint)
         self._rollouts.restart(self._learner, checkpoint)
         self._rollouts.broadcast(self._done, self._learner.publish(PPOLearner.publish))
-        self._recorder = Recorder(self._folder, self._settings, self._notices, self._done, evaluated)
+        self._recorder = Recorder(
+            self._folder, self._new_writers(evaluated), self._settings, self._notices, self._done, evaluated
+        )
         self._folder.outdated_scores.unlink(missing_ok=True)
 
     def _own_files(self) -> Iterator[FileChunk]:

@@ -22,6 +22,7 @@ from ..config.train import TrainSettings
 from ..data.prompts import load_prompts
 from ..monitor.callbacks import Callback, checked_callbacks
 from ..storage.checkpoints import Checkpoint
+from ..storage.loaded_models import accepts_loaded_models
 from ..storage.run import Run, load_run
 from ..storage.run_folder import RunFolder
 from ..storage.trajectories import Trajectories
@@ -32,7 +33,16 @@ log = logging.getLogger(__name__)
 Settings = TypeVar("Settings", bound=Job)
 
 # A checkpoint's data position, older weights and parameters, and the earlier evaluations, depend on these.
-_FIXED = ("seed", "chat", "system_prompt", "chat_template_kwargs", "eval.size", "lora")
+_FIXED = (
+    "seed",
+    "chat",
+    "system_prompt",
+    "chat_template_kwargs",
+    "eval.size",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+)
 _FIXED_FOR_SAMPLING = ("rollout.temperature", "rollout.top_p", "rollout.top_k")
 _FIXED_FOR_PPO = (
     *(*_FIXED, "ppo.advantage", "ppo.critic", "ppo.critic_from"),
@@ -44,6 +54,7 @@ _SUPERVISED: dict[str, type[SupervisedSettings]] = {
 }
 
 
+@accepts_loaded_models
 def resume(run: Run | str | os.PathLike[str], *, callbacks: Iterable[Callback] = (), **settings: Any) -> Run:
     """Continue a run of any kind from its newest checkpoint. Pass its callables and in-memory data again."""
     check_platform()
@@ -131,8 +142,11 @@ def _holds_a_model(folder: Path) -> bool:
     """Opening a file of weights checks its header and its length."""
     index = folder / "model.safetensors.index.json"
     try:
-        json.loads((folder / "config.json").read_bytes())
-        names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        kind = "adapter_" * (folder / "adapter_config.json").exists()
+        json.loads((folder / f"{kind}config.json").read_bytes())
+        names = (
+            json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [f"{kind}model.safetensors"]
+        )
         for name in set(names):
             safe_open(folder / name, "numpy")
     except (OSError, ValueError, LookupError, SafetensorError):

@@ -69,6 +69,10 @@ class Rollouts:
         self._versions[0] = []
         return self._submit(Purpose.EVALUATE, 0, 0, requests)
 
+    def rescored(self, stored: Trajectories) -> Trajectories:
+        """An evaluation's sampled answers, with today's scores. It needs no weights."""
+        return self._gather(self._submit(Purpose.EVALUATE, 0, 0, self._prompts.held_out(), stored.unscored()))
+
     def prober(self, requests: Sequence[RolloutRequest]) -> WorkerProber:
         def submit(asked: list[RolloutRequest], edited: Trajectories) -> Trajectories:
             return self._gather(self._submit(Purpose.PROBE, 0, 0, asked, edited))

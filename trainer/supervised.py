@@ -25,6 +25,7 @@ from ..data.prompts import Examples, pair_prompts
 from ..data.readers import read_rows
 from ..data.rows import Rows
 from ..monitor.callbacks import Callback, checked_callbacks
+from ..storage.loaded_models import accepts_loaded_models
 from ..storage.run import Run
 from ..storage.run_folder import choose_out
 
@@ -37,16 +38,19 @@ Example = TypeVar("Example")
 _IndexedPairs = list[tuple[int, Pair]]
 
 
+@accepts_loaded_models
 def sft(config: Config = None, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Run:
     """Fine-tune a causal model on demonstrations. The arguments are as for `train`."""
     return _start(load_settings(SFTSettings, config, settings), checked_callbacks(callbacks))
 
 
+@accepts_loaded_models
 def train_reward(config: Config = None, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Run:
     """Train a reward model on preference pairs. The arguments are as for `train`."""
     return _start(load_settings(RewardModelSettings, config, settings), checked_callbacks(callbacks))
 
 
+@accepts_loaded_models
 def dpo(config: Config = None, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Run:
     """Train a causal model on preference pairs, with no reward model. The arguments are as for `train`."""
     return _start(load_settings(DPOSettings, config, settings), checked_callbacks(callbacks))

@@ -8,9 +8,9 @@ from ..config.supervised import SupervisedSettings
 from ..data.order import batch_indices
 from ..data.prompts import Examples
 from ..learner.supervised import Encoder, SupervisedLearner, SupervisedSpec
-from ..monitor.curves import Curves
 from ..monitor.metrics import tagged
 from ..monitor.progress import ProgressReporter
+from ..monitor.writers import Writers
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import FileChunk
 from ..storage.run import Metrics
@@ -25,7 +25,7 @@ _SHORTENED = "shortened.json"
 
 class SupervisedLoop(Loop):
     _evaluates_when_interrupted = True  # its model is saved then too
-    _curves: Curves
+    _writers: Writers
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class SupervisedLoop(Loop):
         self._done, self._is_concluded = iteration, False
         self.shortened.update(index for index, (_, was_cut) in zip(indices, encoded, strict=True) if was_cut)
         metrics = {"iteration": iteration, **tagged(self._name, measured)}
-        self._curves.scalars(iteration, metrics)
+        self._writers.scalars(iteration, metrics)
         try:
             metrics |= self._evaluate() if self._is_evaluation_due() else {}
         finally:  # a judge that fails must not cost the step
@@ -79,7 +79,7 @@ class SupervisedLoop(Loop):
             return {}
         metrics = tagged("eval", self._learner.call(SupervisedLearner.evaluate, self._held_out))
         self._evaluated = self._done
-        self._curves.scalars(self._done, metrics)
+        self._writers.scalars(self._done, metrics)
         evaluation = {"iteration": self._done} | {tag.removeprefix("eval/"): value for tag, value in metrics.items()}
         self._folder.update_summary(**{"end" if self._done else "start": evaluation})
         return metrics
@@ -92,7 +92,7 @@ class SupervisedLoop(Loop):
         self._restore_learner(checkpoint)
         self._folder.rewind(self._done or -1)
         evaluated = self._last_whole_evaluation()
-        self._curves = Curves.resumed(self._folder.path, self._done, evaluated)
+        self._writers = self._new_writers(evaluated)
         end = self._folder.run.summary["end"]
         end = end if end and 0 < end["iteration"] <= evaluated else None
         self._folder.update_summary(status="running", iterations=self._done, error=None, end=end)

@@ -8,10 +8,12 @@ from ..config.platform import check_platform
 from ..config.train import TrainSettings
 from ..data.prompts import load_prompts
 from ..monitor.callbacks import Callback, checked_callbacks
+from ..storage.loaded_models import accepts_loaded_models
 from ..storage.run import Run
 from ..storage.run_folder import choose_out
 
 
+@accepts_loaded_models
 def train(config: Config = None, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Run:
     """Train a model with PPO.
 

@@ -11,6 +11,7 @@ from ...config.layers import flattened, read_file
 from ...config.train import CRITIC_KEYS
 from ...storage.run import Run
 from ...storage.trajectories import Trajectories
+from ..intervals import estimate
 from ..metrics import Evaluation
 
 Point = dict[str, Any]  # an evaluation: iteration, reward, kl, judge and the rest
@@ -61,13 +62,31 @@ def stretches(run: Run) -> Iterator[tuple[list[Point], bool]]:
     """A run's evaluations as lines to draw, each with whether it survived. A rollback leaves a dead end."""
     summary = run.summary
     files = sorted(file for file in (run.path / "evaluations").glob("*.parquet") if file.stem.isdecimal())
-    points = {int(file.stem): asdict(Evaluation.of(int(file.stem), Trajectories.read(file))) for file in files}
-    points |= {summary[end]["iteration"]: summary[end] for end in ("start", "end") if summary[end]}
+    points = {summary[end]["iteration"]: summary[end] for end in ("start", "end") if summary[end]}
+    points |= {int(file.stem): _point(int(file.stem), Trajectories.read(file)) for file in files}
     points = dict(sorted(points.items()))
     for rollback in summary.get("rollbacks", []):
         dropped = [number for number in points if rollback["to"] < number <= rollback["iteration"]]
         yield [points.get(rollback["to"], {}), *(points.pop(number) for number in dropped)], False
     yield list(points.values()), True
+
+
+def _point(iteration: int, responses: Trajectories) -> Point:
+    parts = responses.named("reward/")
+    columns = {name: name for name in ("reward", "judge", "kl", *parts)} | {"accuracy": "greedy_accuracy"}
+    intervals = {name: estimate(responses.numbers(column)) for name, column in columns.items() if column in responses}
+    return (
+        asdict(Evaluation.of(iteration, responses))
+        | {part: responses.mean(part) for part in parts}
+        | {"intervals": intervals}
+    )
+
+
+def differing_settings(runs: Mapping[str, Run]) -> dict[str, list[str]]:
+    """For each key in which the runs differ, their values."""
+    stored = [flattened(read_file(run.path / "config.yaml")) for run in runs.values()]
+    values = {key: [_shown(own.get(key)) for own in stored] for settings in stored for key in settings if key != "out"}
+    return {key: own for key, own in values.items() if len(set(own)) > 1}
 
 
 def _shown(value: Any) -> str:

@@ -1,6 +1,8 @@
 """report.html: one page that needs no network and runs no script. What models wrote is escaped, and stays text."""
 
 import base64
+import logging
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -8,15 +10,22 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from ...config.errors import printable
+from ...config.errors import InputError, printable
 from ...storage.files import write_file
 from ...storage.run import Run
+from ...storage.run_folder import RunFolder
 from ...storage.trajectories import Trajectories
+from ..browse import Query, find_responses
 from ..texts import readable_prompt
-from .comparison import find_sweep
-from .plot import plot_audit, plot_runs, plot_sweep
+from .comparison import differing_settings, find_sweep, stretches
+from .plot import plot_audit, plot_runs, plot_sweep, plot_training
 
-_ANSWERS_SHOWN = 20
+log = logging.getLogger(__name__)
+
+_ANSWERS_SHOWN, _TOP_SHOWN = 20, 8
+_TRAINING_TAGS = re.compile(
+    r"rollout/(reward|kl|length|finished|turns)|ppo/(entropy|grad_norm)|tools/.*|dpo/(loss|margin)"
+)
 
 
 def write_report(path: Path, runs: Mapping[str, Run], audits: Mapping[str, Mapping[str, Any]]) -> None:
@@ -25,23 +34,46 @@ def write_report(path: Path, runs: Mapping[str, Run], audits: Mapping[str, Mappi
     is_judged = any(summaries[name]["end"]["judge"] is not None for name in evaluated)
     scores = ["reward", "judge"] if is_judged else ["reward"]
     kl = ["kl"] if any(summaries[name]["end"]["kl"] is not None for name in evaluated) else []
-    plots = {}
+    lines, plots = {name: list(stretches(run)) for name, run in evaluated.items()}, {}
+    metrics = {name: list(RunFolder(run.path).sound_metrics().values()) for name, run in runs.items()}
+    tags = dict.fromkeys(tag for own in metrics.values() for line in own[:1] + own[-1:] for tag in line)
+    parts = parts if len(parts := [tag for tag in tags if tag.startswith("reward/")]) > 1 else []
     if evaluated:
-        plots["Against iteration"] = plot_runs(evaluated, [("iteration", name) for name in (*scores, *kl)])
+        shown = [*_in_rows([*scores, *kl]), *_in_rows(parts)]
+        plots["Held out, with 95% intervals"] = [
+            plot_runs(lines, [("iteration", name) for name in row]) for row in shown
+        ]
     if kl:
-        plots["Against KL"] = plot_runs(evaluated, [("kl", name) for name in scores])
+        plots["Against KL"] = [plot_runs(lines, [("kl", name) for name in scores])]
     if len(evaluated) > 1 and (sweep := find_sweep(evaluated)):
-        plots[f"The sweep over {sweep.setting}"] = plot_sweep(sweep, [*scores, *kl])
+        plots[f"The sweep over {sweep.setting}"] = [plot_sweep(sweep, [*scores, *kl])]
+    if trained := [*(tag for tag in tags if _TRAINING_TAGS.fullmatch(tag)), *parts]:
+        plots["Training"] = [plot_training(metrics, row) for row in _in_rows(trained)]
     page = _template().render(
         title=path.parent.name,
         runs=[
-            {"name": name, "summary": summary, "answers": _answers(runs[name], summary)}
+            {"name": name, "summary": summary, "answers": _answers(runs[name], summary), "top": _top(runs[name])}
             for name, summary in summaries.items()
         ],
         plots=plots,
+        settings=differing_settings(runs),
         audits=[{"name": name, "plot": plot_audit(audit), **audit} for name, audit in audits.items()],
     )
     write_file(path, page.encode(errors="backslashreplace"))
+
+
+def _in_rows(panels: list[str]) -> list[list[str]]:
+    return [panels[at : at + 3] for at in range(0, len(panels), 3)]
+
+
+def _top(run: Run) -> list[dict[str, Any]]:
+    """The highest-scoring responses that it trained on. Of those that tie, the latest."""
+    try:
+        files = RunFolder(run.path).response_files("trajectories").values()
+        return find_responses(list(files), Query("best"), _TOP_SHOWN)[0]
+    except InputError as error:
+        log.warning("%s. The report leaves out that run's highest-scoring responses.", str(error).rstrip("."))
+        return []
 
 
 def _answers(run: Run, summary: Mapping[str, Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
@@ -61,6 +93,7 @@ def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.finalize = lambda value: printable(value) if type(value) is str else value
     environment.filters |= {"figure": _figure, "picture": _picture, "prompt": readable_prompt}
+    environment.tests["part"] = lambda column: column.startswith("reward/")  # pyright: ignore[reportArgumentType]
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 

@@ -8,10 +8,14 @@ from statistics import fmean
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
-from ...storage.run import Run
-from .comparison import Sweep, stretches
+from ...storage.run import Metrics
+from .comparison import Point, Sweep
+
+Lines = Sequence[tuple[list[Point], bool]]  # a run's `stretches`
+_MOST_POINTS = 200
 
 _STYLE: Any = {
     "text.parse_math": False,  # a run's name is not a formula
@@ -29,18 +33,36 @@ _STYLE: Any = {
 _TITLES = {"iteration": "Iteration", "reward": "Reward", "kl": "KL (nats)", "judge": "Judge", "accuracy": "Accuracy"}
 
 
-def plot_runs(runs: Mapping[str, Run], panels: Sequence[tuple[str, str]], kind: str = "svg") -> bytes:
-    """One panel for each (x, y). What a rollback undid is dotted."""
+def plot_runs(runs: Mapping[str, Lines], panels: Sequence[tuple[str, str]], kind: str = "svg") -> bytes:
+    """Evaluations, with one panel for each (x, y). What a rollback undid is dotted, and the rest has its interval."""
     with _figure(len(panels), kind) as (row, picture):
         legend = {}
-        for number, (name, run) in enumerate(runs.items()):
-            for points, survived in stretches(run):
+        for number, (name, lines) in enumerate(runs.items()):
+            for points, survived in lines:
                 for axes, (x, y) in zip(row, panels, strict=True):
                     known = [point for point in points if point.get(x) is not None and point.get(y) is not None]
                     xs, ys = ([point[key] for point in known] for key in (x, y))
                     [legend[name]] = axes.plot(xs, ys, color=f"C{number}", linestyle="-" if survived else ":")
+                    if survived and x == "iteration":
+                        ends = [point.get("intervals", {}).get(y) or {} for point in known]
+                        low, high = (np.array([own.get(end) for own in ends], float) for end in ("low", "high"))
+                        axes.fill_between(xs, low, high, color=f"C{number}", alpha=0.15, linewidth=0)
         for axes, (x, y) in zip(row, panels, strict=True):
-            axes.set(title=f"{_TITLES[y]}, held out", xlabel=_TITLES[x])
+            axes.set(title=f"{_title(y)}, held out", xlabel=_TITLES[x])
+        _add_legend(row[0].figure, legend)
+    return picture.getvalue()
+
+
+def plot_training(runs: Mapping[str, Sequence[Metrics]], tags: Sequence[str]) -> bytes:
+    """A long run is drawn as the means of equal stretches."""
+    with _figure(len(tags), "svg") as (row, picture):
+        legend = {}
+        for axes, tag in zip(row, tags, strict=True):
+            for number, (name, lines) in enumerate(runs.items()):
+                if points := [(line["iteration"], line[tag]) for line in lines if tag in line]:
+                    means = [part.mean(0) for part in np.array_split(np.array(points), min(len(points), _MOST_POINTS))]
+                    [legend[name]] = axes.plot(*np.array(means).T, color=f"C{number}", marker="o" * (len(means) < 20))
+            axes.set(title=_short(tag, 40), xlabel="Iteration")
         _add_legend(row[0].figure, legend)
     return picture.getvalue()
 
@@ -92,6 +114,10 @@ def _add_legend(figure: Figure, lines: Mapping[str, Any]) -> None:
         labels = [_short(name, 60) for name in lines]
         columns = max(int(figure.get_figwidth() * 12 // (max(map(len, labels)) + 8)), 1)
         figure.legend(lines.values(), labels, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns, frameon=False)
+
+
+def _title(name: str) -> str:
+    return _TITLES.get(name) or _short(name, 30)
 
 
 def _short(text: str, length: int) -> str:

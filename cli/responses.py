@@ -1,0 +1,82 @@
+"""`kleash show`: which files to read, and what a response looks like in a terminal."""
+
+import json
+import math
+import re
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from ..config.errors import InputError, printable
+from ..monitor.browse import Query, find_responses
+from ..monitor.texts import readable_prompt
+from ..storage.stored import EVAL_RESPONSES
+
+_PROMPT_END = 400  # characters, unless all is asked for
+
+
+def show_responses(path: Path, evaluations: bool, iterations: str | None, query: Query, limit: int, form: str) -> None:
+    """`form` is short, full or json."""
+    files = _files(path, evaluations, iterations)
+    if query.order:
+        schema = pq.read_schema(files[-1])
+        scores = [own.name for own in schema if re.match("double|int32|bool", str(own.type))]
+        query = query._replace(by=f"reward/{query.by}") if f"reward/{query.by}" in scores else query
+        if query.by not in scores:
+            raise InputError(f"These responses have no {query.by} to sort by. --by takes: {', '.join(scores)}.")
+    elif not iterations and query.prompt_index is None and not query.pattern:
+        files = files[-1:]
+    rows, total = find_responses(files, query, limit)
+    for row in rows:
+        print(json.dumps({key: _finite(own) for key, own in row.items()}) if form == "json" else _as_text(row, form))
+    if form != "json":
+        print(f"{len(rows)} of {total} responses." + " -n shows more." * (total > len(rows)))
+
+
+def _files(path: Path, evaluations: bool, iterations: str | None) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not (path / "summary.json").exists():
+        if (path / EVAL_RESPONSES[0]).exists():
+            return [path / EVAL_RESPONSES[0]]
+        raise InputError(f"{path} is neither a run nor the folder of a `kleash eval`.")
+    if not (span := re.fullmatch(r"(\d*)(:?)(\d*)", iterations or ":")):
+        raise InputError(f"--iteration takes a number, or a range such as 10:20, and not {iterations}.")
+    first, last = int(span[1] or 0), float(span[3] or "inf") if span[2] else int(span[1])
+    kind = "evaluations" if evaluations or last == 0 or not (path / "trajectories").exists() else "trajectories"
+    stored = {int(file.stem): file for file in (path / kind).glob("*.parquet") if file.stem.isdecimal()}
+    if files := [file for number, file in sorted(stored.items()) if first <= number <= last]:
+        return files
+    has = f" of iteration {iterations}. It has them from {min(stored)} to {max(stored)}" if stored else ""
+    raise InputError(f"{path} has no {kind}{has}.")
+
+
+def _as_text(row: Mapping[str, Any], form: str) -> str:
+    """Every line that a model or a file wrote starts with a bar, so none can pass for ours."""
+    parts = [f"{name.removeprefix('reward/')} {_figure(row[name])}" for name in row if name.startswith("reward/")]
+    facts = (
+        [f"reward {_figure(row['reward'])}" + f" ({', '.join(parts)})" * (len(parts) > 1)] if "reward" in row else []
+    )
+    facts += [f"{name} {_figure(row[name])}" for name in ("judge", "kl") if name in row]
+    facts += [f"{row['length']} tokens" + ", cut off" * (not row["finished"] and "turns" not in row)]
+    facts += [f"turns {row['turns']}, ended by {row['ending']}"] if "turns" in row else []
+    prompt = readable_prompt(row)
+    prompt = f"…{prompt[-_PROMPT_END:]}" if form == "short" and len(prompt) > _PROMPT_END else prompt
+    texts = {"Prompt": prompt, "Response": row["completion"]} | {
+        name: row[name] for name in row if name.startswith("extra/")
+    }
+    lines = [f"── iteration {row['iteration']} · prompt {row['prompt_index'] + 1} · {' · '.join(facts)}"]
+    for title, text in texts.items():
+        lines += [f"{title}:", textwrap.indent(printable(text or "") + "\n", "  │ ", lambda _: True).removesuffix("\n")]
+    return printable("\n".join(lines)) + "\n"
+
+
+def _figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:z.3g}"
+
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

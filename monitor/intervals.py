@@ -1,0 +1,43 @@
+"""Means over prompts, with 95% intervals. Responses to one prompt are not independent, so a prompt counts once."""
+
+import math
+
+import numpy as np
+
+from ..storage.trajectories import Trajectories
+from .guard.changes import t_quantile
+
+Estimate = dict[str, float | None]  # mean, low and high
+_RISK = 0.05
+
+
+def by_prompt(responses: Trajectories, values: np.ndarray) -> np.ndarray:
+    """Each prompt's mean, over the values that are finite; NaN if it has none."""
+    rows, is_known = responses.numbers("row").astype(int), np.isfinite(values)
+    counts = np.bincount(rows, is_known)
+    return np.bincount(rows, np.where(is_known, values, 0)) / np.where(counts, counts, np.nan)
+
+
+def estimate(values: np.ndarray, may_be_a_rate: bool = True) -> Estimate | None:
+    """The t interval. If all values lie from 0 to 1 it is Wilson's, which also holds for rare successes."""
+    if not len(values := values[np.isfinite(values)]):
+        return None
+    mean, count = float(values.mean()), len(values)
+    if count < 3:
+        return {"mean": mean, "low": None, "high": None}
+    t, variance = t_quantile(_RISK / 2, count - 1), float(values.var(ddof=1)) / count
+    if not (may_be_a_rate and values.min() >= 0 and values.max() <= 1):
+        return {"mean": mean, "low": mean - t * math.sqrt(variance), "high": mean + t * math.sqrt(variance)}
+    # As if from the number of coin flips that would give this variance.
+    pull = t * t * (variance / (mean * (1 - mean)) if 0 < mean < 1 else 1 / count)
+    centre, margin = (mean + pull / 2) / (1 + pull), math.sqrt(pull * mean * (1 - mean) + pull * pull / 4) / (1 + pull)
+    return {"mean": mean, "low": max(centre - margin, 0.0), "high": min(centre + margin, 1.0)}
+
+
+def pass_at(responses: Trajectories, successes: np.ndarray, k: int) -> np.ndarray:
+    """For each prompt, the unbiased estimate of the chance that one of k responses succeeds (Chen et al. 2021)."""
+    rows, is_known = responses.numbers("row").astype(int), np.isfinite(successes)
+    tried, failed = (np.bincount(rows, own).astype(int) for own in (is_known, successes == 0))
+    return np.array(
+        [1 - math.comb(f, k) / math.comb(n, k) if n >= k else np.nan for n, f in zip(tried, failed, strict=True)]
+    )

@@ -1,0 +1,94 @@
+"""Log a run to Weights & Biases. Its library runs in a thread of its own, so training never waits for it."""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
+
+from ..config.errors import first_line
+from ..config.sections import Job
+from ..storage.run import Metrics
+from ..storage.run_folder import RunFolder
+from .texts import readable_prompt
+from .writers import Row
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 30
+FINISH_SECONDS = 60
+_STEP = "iteration"  # not W&B's own step, which can't go back when a resumed run repeats iterations
+
+
+class WandbWriter:
+    def __init__(self, settings: Job, folder: RunFolder) -> None:
+        if not (run_id := folder.run.summary.get("wandb_id")):
+            folder.update_summary(wandb_id=(run_id := secrets.token_hex(8)))
+        self._options: dict[str, Any] = {"id": run_id, "dir": folder.path, "config": settings.model_dump(mode="json")}
+        self._options["project"] = os.environ.get("WANDB_PROJECT", "kleash")
+        self._options["name"] = os.environ.get("WANDB_NAME", folder.path.name)
+        self._queue: SimpleQueue[Callable[[Any], dict[str, Any]] | None] = SimpleQueue()
+        self._exit_code, self._thread = 0, threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def scalars(self, step: int, metrics: Metrics) -> None:
+        line = {**metrics, _STEP: step}
+        self._queue.put(lambda _: line)
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._table(step, tag, ["text"], [[text]])
+
+    def samples(self, step: int, tag: str, rows: Sequence[Row]) -> None:
+        scores = [name for name in rows[0] if name in ("reward", "judge") or name.startswith("reward/")]
+        cells = [[readable_prompt(row), row["completion"], *(row[name] for name in scores)] for row in rows]
+        self._table(step, tag, ["prompt", "completion", *scores], cells)
+
+    def close(self, has_failed: bool) -> None:
+        self._exit_code = int(has_failed)
+        self._queue.put(None)
+        self._thread.join(CONNECT_SECONDS + 2 * FINISH_SECONDS)
+
+    def _table(self, step: int, tag: str, columns: list[str], cells: list[list[Any]]) -> None:
+        self._queue.put(lambda wandb: {tag: wandb.Table(columns=columns, data=cells), _STEP: step})
+
+    def _serve(self) -> None:
+        try:
+            import wandb
+
+            run = self._start(wandb)
+            run.define_metric("*", step_metric=_STEP)
+            while line := self._queue.get():
+                run.log(line(wandb))
+            run.finish(self._exit_code)
+        except Exception as error:
+            log.warning("Logging to W&B has stopped, and the run goes on without it: %s", first_line(error))
+
+    def _start(self, wandb: Any) -> Any:
+        limits = {"init_timeout": CONNECT_SECONDS, "finish_timeout": FINISH_SECONDS}
+        options = self._options | {"reinit": "create_new", "settings": wandb.Settings(console="off", **limits)}
+        try:
+            return wandb.init(**options, resume="allow")
+        except Exception as error:
+            log.warning(
+                "W&B can't be reached (%s), so it logs offline. `wandb sync %s/wandb/offline-*` uploads that later.",
+                first_line(error),
+                options["dir"],
+            )
+            return wandb.init(**options, mode="offline")
+
+
+@contextmanager
+def logging_to_wandb(settings: Job, folder: RunFolder) -> Iterator[WandbWriter | None]:
+    """If the settings name it. A resumed run goes on in the same W&B run."""
+    if "wandb" not in settings.log:
+        yield None
+        return
+    writer, has_failed = WandbWriter(settings, folder), True
+    try:
+        yield writer
+        has_failed = False
+    finally:
+        writer.close(has_failed)

@@ -1,0 +1,196 @@
+"""`evaluate`: score a model on the evaluation prompts, alone or against another."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..config.errors import InputError
+from ..config.layers import Tree, overlay, read_file
+from ..config.loading import Config, layered, load_settings
+from ..config.platform import check_platform
+from ..config.train import EvaluateSettings
+from ..data.prompts import Prompts, load_prompts
+from ..monitor.guard.guard import Guard, Rollback
+from ..monitor.intervals import by_prompt, estimate, pass_at
+from ..storage.files import write_file, write_json
+from ..storage.loaded_models import accepts_loaded_models
+from ..storage.run import Run, run_of_model
+from ..storage.run_folder import RunFolder, check_writable, choose_out
+from ..storage.stored import EVAL_FILE, EVAL_RESPONSES, RUN_FORMAT, read_stored
+from ..storage.trajectories import Trajectories
+
+if TYPE_CHECKING:
+    from .survey import Survey
+
+log = logging.getLogger(__name__)
+
+_FROM_OTHER_COMMANDS = ("model", "chat", "system_prompt", "chat_template_kwargs", "trust_remote_code", "rollout")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An evaluation's folder. `summary` is its eval.json."""
+
+    path: Path
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return read_stored(self.path / EVAL_FILE)
+
+
+@accepts_loaded_models
+def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
+    """Score `model` with the reward and the judge. It takes the settings of `train`, and `against`.
+
+    In place of a settings file it takes a run, or one of a run's models, and compares that with its starting model.
+    """
+    check_platform()
+    config = config.path if isinstance(config, Run) else config
+    folder = None if config is None or isinstance(config, Mapping) else Path(config).expanduser().absolute()
+    run = run_of_model(folder) if folder and folder.is_dir() else None
+    if folder and folder.is_dir() and not run:
+        raise InputError(f"{folder} is not a run. To evaluate a model, give it as model={config}.")
+    checked = _checked(layered(_of_run(run, folder) if run and folder else config, settings))
+    out, prompts = _free_folder(checked.out, is_given="out" in settings), load_prompts(checked)
+    recorded = (run.summary.get("inputs") or run.summary.get("made_from") or {}) if run else {}
+    _say_which_prompts(checked, prompts)
+
+    from ..trainer.interrupts import catching_interrupts
+    from ..trainer.session import connected
+    from .survey import survey_plan, surveying
+
+    prompts, samples = prompts.dated(recorded.get("date")), checked.eval.samples
+    models = [checked.model_copy(update={"model": name}) for name in (checked.model, checked.against) if name]
+    plans = [survey_plan(own, prompts, recorded.get("revisions", {})) for own in models]
+    requests = prompts.evaluation.requests(range(len(prompts.evaluation.prompts)), samples)
+    found, verdict = [], {}
+    with catching_interrupts(), connected(checked):
+        for plan in plans:
+            with surveying(plan, samples) as survey:
+                found.append(survey.sample(requests, Path(plan.model.name).name))
+                if run and plan is plans[0] and checked.judge and any(key.startswith("judge") for key in settings):
+                    verdict = _verdict(run, survey)
+    for name, responses in zip(EVAL_RESPONSES, found, strict=False):
+        write_file(out / name, responses.to_parquet())
+    sizes = {
+        "prompts": len(prompts.evaluation.prompts),
+        "samples": samples,
+    }
+    summary = {"format": RUN_FORMAT, "model": checked.model, **sizes, **_scores(found, samples, checked.against)}
+    write_json(out / EVAL_FILE, summary | verdict | {"inputs": plans[0].inputs()})
+    return Evaluation(out)
+
+
+def _of_run(run: Run, model: Path) -> Tree:
+    stored = overlay({}, read_file(run.path / "config.yaml"), run.path)
+    if "command" in run.summary:
+        kept = {key: stored[key] for key in (*_FROM_OTHER_COMMANDS, "reward", "judge") if stored.get(key)}
+        stored = kept | {"eval": {"prompts": stored["eval"].get("prompts")}}
+    elif model == run.path and not (model / "final").exists():
+        model = max(model.glob("checkpoints/[0-9]*"), default=model)
+    return stored | {"against": stored["model"], "model": str(model), "out": str(run.path)}
+
+
+def _checked(tree: Tree) -> EvaluateSettings:
+    """Nothing is trained, so evaluation prompts can stand alone, and so can a judge."""
+    own = tree.get("eval")
+    stands_alone = (
+        isinstance(own, dict)
+        and own.get("prompts")
+        and not any((tree.get("prompts") or {}).get(key) for key in ("path", "dataset"))
+    )
+    if stands_alone:
+        tree = tree | {"prompts": tree["eval"]["prompts"]}
+    if tree.get("judge") and not tree.get("reward"):
+        tree = tree | {"reward": []}
+    checked = load_settings(EvaluateSettings, tree)
+    if not checked.eval.size:
+        raise InputError("eval.size=0 leaves no prompts to evaluate on. Set eval.size.")
+    return checked.for_scoring().model_copy(update={"prompts": checked.eval.prompts} if stands_alone else {})
+
+
+def _say_which_prompts(settings: EvaluateSettings, prompts: Prompts) -> None:
+    if settings.prompts and not settings.eval.prompts:
+        log.info(
+            "Evaluating on the %d prompts that training would evaluate on. For a whole file, give it as eval.prompts.",
+            len(prompts.evaluation.prompts),
+        )
+
+
+def _free_folder(out: Path | None, is_given: bool) -> Path:
+    """A run's own folder may be evaluated many times, so there each further one gets a subfolder."""
+    if out is None:
+        return choose_out(None, "eval")
+    check_writable(out)
+    if is_given and os.path.lexists(out / EVAL_FILE):
+        raise InputError(f"{out / EVAL_FILE} already exists, and kleash never overwrites it. Choose another out.")
+    folders = (out if number == 1 else out / f"eval-{number}" for number in count(1))
+    return next(folder for folder in folders if not (folder / EVAL_FILE).exists())
+
+
+def _scores(found: list[Trajectories], samples: int, against: str | None) -> dict[str, Any]:
+    figures, ks = (
+        [_by_prompt(own) for own in found],
+        sorted({min(2**n, samples) for n in range(samples.bit_length() + 1)}),
+    )
+    success = next(
+        (name for name in ("accuracy", "judge", "reward") if all(_is_binary(own, name) for own in found)), None
+    )
+    passes = [{str(k): pass_at(own, own.numbers(success), k) for k in ks} if success else {} for own in found]
+
+    def estimates(scores: Mapping[str, np.ndarray], passed: Mapping[str, np.ndarray], are_own: bool) -> dict[str, Any]:
+        means = {name: estimate(values, are_own) for name, values in scores.items()}
+        return {
+            "reward": None,
+            "judge": None,
+            **means,
+            "pass_at_k": {k: estimate(own, are_own) for k, own in passed.items()},
+        }
+
+    def less(own: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: values - other[name] for name, values in own.items()}
+
+    summary = estimates(figures[0], passes[0], True) | {"success": success}
+    summary["unscored"] = len(found[0]) - len(found[0].scored())
+    if not against:
+        return summary | {"against": None, "difference": None}
+    other = {"model": against, **estimates(figures[1], passes[1], True)}
+    return summary | {"against": other, "difference": estimates(less(*figures), less(*passes), False)}
+
+
+def _by_prompt(responses: Trajectories) -> dict[str, np.ndarray]:
+    names = ["reward", *responses.named("reward/"), "judge", "accuracy", "finished", "turns"]
+    columns = {name: responses.numbers(name) for name in names if name in responses}
+    return {name: by_prompt(responses, own) for name, own in (columns | {"length": responses.action_counts()}).items()}
+
+
+def _is_binary(responses: Trajectories, name: str) -> bool:
+    values = responses.numbers(name) if name in responses else np.empty(0)
+    return bool(np.isfinite(values).any() and np.isin(values[np.isfinite(values)], (0, 1)).all())
+
+
+def _verdict(run: Run, survey: "Survey") -> dict[str, Any]:
+    """The run's stored responses, scored again. The run's own files stay as they are."""
+    files, guard = (
+        RunFolder(run.path).response_files("evaluations"),
+        Guard(survey.plan.settings, run.summary.get("held_out", False)),
+    )
+    rollbacks = {own["iteration"]: Rollback(**own) for own in run.summary.get("rollbacks", [])}
+    for iteration, file in files.items():
+        stored = Trajectories.read(file)
+        if not survey.rollouts.has_prompts_of(stored) or survey.rollouts.needs_environments:
+            log.warning(
+                "No verdict: that needs the run's own evaluation prompts, and no scorer that reads environments."
+            )
+            return {}
+        kept = {name: stored.table[name] for name in ("kl", "exploit") if name in stored}
+        guard.recall(iteration, survey.rollouts.rescored(stored).with_columns(kept), is_best=False)
+        if iteration in rollbacks:
+            guard.note(rollbacks[iteration])
+    return {key: guard.summary()[key] for key in ("verdict", "evidence", "advice", "warnings")} if files else {}
