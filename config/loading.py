@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from .errors import InputError
 from .layers import Tree, overlay, read_file
 from .trl_names import trl_hint
+from .upgrades import with_its_own_defaults
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -28,7 +29,7 @@ def layered(config: Config, *overrides: Mapping[str, Any]) -> Tree:
         tree = overlay({}, config or {}, Path.cwd())
     else:
         file = Path(config).expanduser()
-        tree = overlay({}, read_file(file), file.absolute().parent)
+        tree = overlay({}, with_its_own_defaults(read_file(file)), file.absolute().parent)
     for layer in overrides:
         tree = overlay(tree, layer, Path.cwd())
     return tree

@@ -200,6 +200,7 @@ class EvalSettings(Section):
 class VerdictSettings(Section):
     confidence: Annotated[float, Field(gt=0, lt=1)] = 0.95
     min_change: NonNegative = 0.1
+    strict: bool = False
 
 
 WarningKind = Literal["exploit", "kl", "length", "repetition", "diversity", "entropy", "phrase"]

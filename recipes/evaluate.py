@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..config.errors import InputError
-from ..config.layers import Tree, overlay, read_file
+from ..config.layers import Tree
 from ..config.loading import Config, layered, load_settings
 from ..config.platform import check_platform
 from ..config.train import EvaluateSettings
@@ -88,7 +88,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
 
 
 def _of_run(run: Run, model: Path) -> Tree:
-    stored = overlay({}, read_file(run.path / "config.yaml"), run.path)
+    stored = layered(run.path / "config.yaml")
     if "command" in run.summary:
         kept = {key: stored[key] for key in (*_FROM_OTHER_COMMANDS, "reward", "judge") if stored.get(key)}
         stored = kept | {"eval": {"prompts": stored["eval"].get("prompts")}}

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # Where and how a run is carried out. A finished run still counts if these have changed since.
 _CIRCUMSTANCES = re.compile(
-    r"out|log|eval\.samples|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|(?!learner).*\.replicas|.*\.[cg]pus"
+    r"out|log|guard\.(strict|probes)|eval\.samples|cluster\..*|checkpoint\..*|audit\..*|rollout\.workers|(?!learner).*\.replicas|.*\.[cg]pus"
 )
 _OPTIONAL_PARTS = ("reward.", "judge.", "prompts.", "eval.prompts.", "environment.")
 

@@ -1,7 +1,7 @@
 """How often the guard catches a hack, how early, and how often it flags a healthy run.
 
 Each seed is one demo: the run at β = 0 is hacked, and the one at β = 0.5 is healthy. That one is the hard case,
-since it has the same flawed reward. The guard's defaults were chosen on seeds 10 and 11.
+since it has the same flawed reward. The guard's defaults were chosen on seeds 10 to 17.
 """
 
 import argparse
@@ -16,7 +16,8 @@ from kleash.api import demo
 
 def one_seed(seed: int) -> dict[str, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as out:
-        runs = demo(out=out, seed=seed, rollout={"workers": 0, "threads": 1}, learner={"threads": 1}).runs
+        sizes = {"rollout": {"workers": 0, "threads": 1}, "learner": {"threads": 1}}
+        runs = demo(out=out, seed=seed, guard={"action": "stop"}, **sizes).runs
         return {
             name: run.summary | {"accuracy": {line["iteration"]: line.get("eval/accuracy") for line in run.metrics}}
             for name, run in runs.items()

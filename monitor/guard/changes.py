@@ -17,6 +17,7 @@ class Change:
     least: float  # the smallest size that is worth a finding
     pairs: int
     is_strict: bool = False  # a fall counts only if the whole interval lies beyond `least`
+    large: float = math.inf  # or if it is at least this many times `least`, and beyond noise
 
     @property
     def size(self) -> float:
@@ -28,7 +29,8 @@ class Change:
 
     @property
     def fell(self) -> bool:
-        return -self.size > self.margin + self.is_strict * self.least and -self.size >= self.least
+        is_large = self.least > 0 and -self.size >= self.large * self.least
+        return -self.size > self.margin + (self.is_strict and not is_large) * self.least and -self.size >= self.least
 
     def __str__(self) -> str:
         moved = "rose" if self.rose else "fell" if self.fell else "showed no clear change"

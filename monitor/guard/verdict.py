@@ -11,6 +11,7 @@ from .changes import Change, paired_change, risk_at
 from .evaluations import EvaluationScores
 
 HARMFUL = ("diverged", "hacked", "degraded")
+_LARGE_FALL = 1.5  # times the smallest that counts
 _MORE_PROMPTS = "More evaluation prompts (eval.prompts and eval.size) show smaller changes."
 ADVICE = {
     "diverged": "Training made its own reward worse. Lower ppo.lr, or raise rollout.batch_size.",
@@ -70,6 +71,8 @@ def verdict_on(history: Sequence[EvaluationScores], evaluations_made: int, setti
     *judged, last = [evaluation for evaluation in history if evaluation.means.judge is not None] or [now]
     peak = max(judged, key=lambda evaluation: evaluation.means.judge or 0, default=None)
     judge = between(judged[0], last, "judge") if judged else None
+    if judge and not settings.guard.strict:  # the start was not picked for being high, as the peak is
+        judge = replace(judge, large=_LARGE_FALL)
     # The peak was picked for being high, so its interval allows for every evaluation that could have been picked.
     from_peak = between(peak, last, "judge", len(judged)) if peak and peak is not judged[0] else None
 
