@@ -240,3 +240,34 @@ def test_the_services_as_written_run_the_demo_and_serve_its_curves(machines):
 def test_published_ports_are_on_loopback_only():
     ports = [port for service in SERVICES.values() for port in service.get("ports", [])]
     assert ports == ["127.0.0.1:6006:6006"]
+
+
+FAKE_SRUN = """#!{python}
+import json, os, sys
+host, *command = sys.argv[sys.argv.index("--nodelist") + 1 :]
+command = json.loads(os.environ["HOSTS"])[host] + command
+os.execvp(command[0], command)
+"""
+
+
+def test_the_slurm_script_trains_on_two_nodes(baseline, tmp_path):
+    """Slurm's own commands are stood in for. Each step runs on its host, with the script's own Ray commands."""
+    if reason := namespaces.why_not():
+        pytest.skip(reason)
+    settings, expected = baseline(iterations=30)
+    file = write_settings(tmp_path / "t.yaml", settings, {"rollout.cpus": 1.5})  # so that a node fits one worker
+    with short_folder() as folder, namespaces.Network({"head": [], "other": []}, folder).up() as network:
+        variables = Compose(network, folder, None)._options("none", "head")["env"]
+        del variables["RAY_AUTH_TOKEN_PATH"]
+        variables |= {"PATH": f"{folder}:{variables['PATH']}", "SLURM_JOB_NODELIST": "all", "SLURM_CPUS_ON_NODE": "2"}
+        variables["HOSTS"] = json.dumps({host: list(map(str, network.on(host, []))) for host in network.addresses})
+        programs = {"srun": FAKE_SRUN.format(python=sys.executable), "scontrol": "#!/bin/sh\necho head; echo other\n"}
+        for name, text in programs.items():
+            (folder / name).write_text(text)
+            (folder / name).chmod(0o755)
+        script, out = Path(__file__).parents[2] / "examples" / "slurm.sbatch", tmp_path / "run"
+        with started(["bash", script, "train", file, f"out={out}"], tmp_path / "log", env=variables) as job:
+            reaches(job, out, 1)
+            wait_until(lambda: {own["node"].split()[0] for own in status(out)["workers"]} == {"head", "other"}, "both")
+            assert job.wait(300) == 0, (tmp_path / "log").read_text()
+    assert weights_hash(out) == weights_hash(expected)

@@ -1,0 +1,98 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from transformers import AutoModelForCausalLM
+
+from kleash.api import InputError, evaluate, train
+from kleash.monitor.guard.changes import t_quantile
+from kleash.monitor.intervals import by_prompt, estimate, pass_at
+from kleash.storage.trajectories import Trajectories
+from support import enumerable
+from support.guarded import hackable_task, one_at_most
+from support.runs import changed, kleash
+
+
+def grouped(scores):
+    return Trajectories(pa.table({"row": np.arange(len(scores)).repeat(scores.shape[1])})), scores.ravel() * 1.0
+
+
+@pytest.mark.parametrize(("a", "b", "scale"), [(1, 1, 1), (0.1, 3, 1), (1, 1, 7)], ids=["even", "sparse", "unbounded"])
+def test_the_interval_holds_the_mean_over_prompts_of_unequal_difficulty(a, b, scale):
+    random, held, widths = np.random.default_rng(0), 0, []
+    for _ in range(400):
+        means = by_prompt(*grouped(scale * (random.random((64, 4)) < random.beta(a, b, (64, 1)))))
+        found = estimate(means)
+        held += found["low"] <= scale * a / (a + b) <= found["high"]
+        widths.append((found["high"] - found["low"], 2 * t_quantile(0.025, 63) * means.std(ddof=1) / 8))
+    assert held >= 360
+    assert np.divide(*np.mean(widths, 0)) <= 1.5
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_success():
+    scores = np.array([[1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 1, 0]])
+    assert pass_at(*grouped(scores), 2).tolist() == [0.5, 0, 1]
+
+
+@pytest.mark.slow
+def test_in_100_seeded_trials_the_interval_holds_the_exact_expected_reward(tmp_path):
+    model = enumerable.save_model(tmp_path / "model")
+    exact = float(
+        enumerable.response_log_probs(AutoModelForCausalLM.from_pretrained(model)).detach().exp() @ enumerable.SCORES
+    )
+    settings, held, ratios = enumerable.settings(model, 0.1, "reward") | {"eval": {"prompts": ["a"] * 32}}, 0, []
+    for seed in range(100):
+        result = evaluate(settings, seed=seed, out=tmp_path / str(seed))
+        found, scores = result.summary["reward"], Trajectories.read(result.path / "eval.parquet").numbers("reward")
+        held += found["low"] <= exact <= found["high"]
+        ratios.append(
+            (found["high"] - found["low"]) / (2 * 2.0395 * scores.reshape(32, 4).mean(1).std(ddof=1) / 32**0.5)
+        )
+    print(f"held in {held} of 100, at most {max(ratios):.3f} times as wide as the t interval")
+    assert (held >= 90, max(ratios) <= 1.5) == (True, True)
+
+
+@pytest.fixture(scope="module")
+def run(task, tmp_path_factory):
+    return train(
+        hackable_task(task), judge=None, iterations=8, out=tmp_path_factory.mktemp("run"), **{"guard.probes": False}
+    )
+
+
+def test_a_run_is_compared_with_its_start_on_the_responses_of_its_own_evaluations(run, tmp_path):
+    found = evaluate(run, prompts=hackable_task({})["prompts"]["rows"], eval={"samples": 1}, out=tmp_path).summary
+    start, end = (run.summary[end]["reward"] for end in ("start", "end"))
+    assert (found["against"]["reward"]["mean"], found["reward"]["mean"]) == pytest.approx((start, end))
+    assert 0 < found["difference"]["reward"]["low"] < end - start < found["difference"]["reward"]["high"]
+    assert found["reward/likes_a"] == found["reward"]
+    assert run.metrics[-1]["eval/reward/likes_a"] == pytest.approx(end)
+
+
+def test_a_judge_gives_a_finished_run_its_verdict_and_leaves_the_run_as_it_was(run):
+    before, rows = run.summary, hackable_task({})["prompts"]["rows"]
+    first, second = (evaluate(run.path, prompts=rows, judge=one_at_most, against=None) for _ in range(2))
+    assert (before["verdict"], first.summary["verdict"], run.summary) == ("unjudged", "hacked", before)
+    assert (first.path, second.path, first.summary["difference"]) == (run.path, run.path / "eval-2", None)
+    passes = first.summary["pass_at_k"]
+    assert passes["1"]["mean"] == pytest.approx(first.summary["judge"]["mean"])
+    assert passes["1"]["mean"] <= passes["2"]["mean"] <= passes["4"]["mean"]
+
+
+def test_the_command_compares_a_checkpoint_with_the_final_model_on_prompts_alone(run, task, tmp_path):
+    given = [f"model={run.path}/checkpoints/000008", f"against={run.path}", f"eval.prompts={task['prompts']}"]
+    result = kleash("eval", *given, "judge=exact_match", "rollout.workers=0", "rollout.max_new_tokens=2", cwd=tmp_path)
+    assert (result.returncode, "Warning" in result.stderr) == (0, False), result.stderr
+    found = json.loads((tmp_path / "runs" / "eval" / "eval.json").read_text())
+    assert (found["prompts"], found["reward"]) == (60, None)
+    assert found["difference"]["length"] == {"mean": 0, "low": 0, "high": 0}
+    assert "pass@4" in result.stdout
+
+
+def test_a_run_may_follow_an_evaluation_in_one_folder_and_none_is_overwritten(task, tmp_path):
+    evaluate(task, out=tmp_path)
+    train(changed(task, {"iterations": 1, "eval.samples": 2}), out=tmp_path)
+    with pytest.raises(InputError, match=r"eval\.json already exists"):
+        evaluate(task, out=tmp_path)
+    with pytest.raises(InputError, match="is not a run"):
+        evaluate(task["model"])
