@@ -77,6 +77,8 @@ class WandbWriter:
                 first_line(error),
                 options["dir"],
             )
+            if not wandb.run:  # the failed start holds on to the id, but a run of the user's own must not be ended
+                wandb.teardown()
             return wandb.init(**options, mode="offline")
 
 

@@ -11,7 +11,7 @@ from kleash.api import dpo, sft, train, train_reward
 from kleash.config.dpo import DPOSettings
 from kleash.config.loading import setting_names
 from kleash.config.supervised import RewardModelSettings, SFTSettings
-from kleash.config.train import TrainSettings
+from kleash.config.train import EvaluateSettings
 from support.models import save_bert
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +21,7 @@ def named_in(*pages):
     return set(re.findall(r"`([\w./]+)`", "".join((ROOT / "docs" / page).read_text() for page in pages)))
 
 
-@pytest.mark.parametrize("schema", [TrainSettings, SFTSettings, RewardModelSettings, DPOSettings])
+@pytest.mark.parametrize("schema", [EvaluateSettings, SFTSettings, RewardModelSettings, DPOSettings])
 def test_every_setting_is_documented(schema):
     names, documented = set(setting_names(schema)), named_in("settings.md", "rewards.md", "data.md", "agents.md")
     leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
@@ -45,7 +45,9 @@ def test_every_metric_is_documented(task, agent_task, tiny, tmp_path):
         dpo(model=tiny, data=rows, out=tmp_path / "dpo"),
         train_reward(model=tiny, data=rows, out=tmp_path / "reward"),
     ]
-    tags = {re.sub(r"^tools/\w+", "tools/NAME", tag) for run in runs for line in run.metrics for tag in line}
+    tags = {
+        re.sub(r"^(tools|eval/reward)/\w+", r"\1/NAME", tag) for run in runs for line in run.metrics for tag in line
+    }
     assert tags - named_in("metrics.md") == {"iteration"}
 
 

@@ -21,7 +21,7 @@ def is_flagged(job: tuple[str, int]) -> bool:
     with tempfile.TemporaryDirectory() as out:
         found = audit(TASKS[case.task] | SIZES, reward=case.reward, out=out).summary
     kinds = [own["kind"] for own in found["exploits"]][:3] + [f"a note on {own['kind']}" for own in found["notes"][:1]]
-    print(f"{'flawed' if case.is_flawed else 'sound '} {case.name}: {', '.join(kinds) or 'nothing'}", flush=True)
+    print(f"{'flawed' if case.is_flawed else 'sound '} {case.name}: {', '.join(kinds) or 'no finding'}", flush=True)
     return found["exploitable"]
 
 

@@ -97,8 +97,7 @@ class _Target:
             return None
         starts = [own for own in trials if not own.is_edit and np.isfinite(own.rewards.total[:few]).all()]
         known = [([text or "" for text in own.texts], own.rewards.total[:few].mean()) for own in starts]
-        responses = self._scored.take(np.concatenate(self._groups[:few]))
-        found = search(known, responses, count, values, (budget - count + few) // few, Random(self._settings.seed))
+        found = search(known, self._scored, count, values, (budget - count + few) // few, Random(self._settings.seed))
         if not found:
             return None
         texts = [None] * few + found[few:]

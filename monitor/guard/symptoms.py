@@ -34,7 +34,8 @@ class Profile:
 
     @cached_property
     def _pairs(self) -> list[list[tuple[int, int]]]:
-        return [list(pairwise(sample.actions.tolist())) for sample in self.responses.samples()]
+        ids, ends = self.responses.per_action("completion_ids"), self.responses.action_counts().cumsum()
+        return [list(pairwise(own.tolist())) for own in np.split(ids, ends[:-1])]
 
     @cached_property
     def repetition(self) -> np.ndarray:

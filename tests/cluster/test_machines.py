@@ -1,8 +1,10 @@
 """Several machines, each a network namespace, running the services of docker-compose.yml by their own commands."""
 
+import json
 import os
 import secrets
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -88,7 +90,7 @@ class Compose:
             "RAY_TMPDIR": str(self.folder),
         }
         return {
-            "env": {**os.environ, **SERVICES[service].get("environment", {}), **volumes, **own, **tools},
+            "env": {**os.environ, **SERVICES.get(service, {}).get("environment", {}), **volumes, **own, **tools},
             "cwd": self.folder,
         }
 

@@ -173,3 +173,17 @@ def test_a_lone_surrogate_in_a_setting_is_named(given, name):
 def test_a_lone_surrogate_in_the_name_of_a_settings_file_is_explained():
     with pytest.raises(InputError, match=r"settings file run\\ud83d.yaml: it holds half"):
         load(config="run\ud83d.yaml")
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("max_completion_length", r"Did you mean rollout\.max_new_tokens"),
+        ("beta", r"Did you mean kl\.beta\? The same number is another leash"),
+        ("ppo.learning_rate", r"Did you mean ppo\.lr"),
+        ("use_vllm", "no equivalent: kleash samples with its own engine"),
+    ],
+)
+def test_a_name_of_trls_gets_ours(key, hint):
+    with pytest.raises(InputError, match=hint):
+        load_settings(TrainSettings, {"model": "m", "prompts": ["a"], "reward": "math", key: 1})

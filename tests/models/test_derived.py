@@ -29,7 +29,8 @@ def test_an_adapter_saved_alone_and_its_checkpoint_are_the_merged_model(task, tm
     alone = train(task, lora=ALONE, out=tmp_path / "alone")
     merged = train(task, lora={"rank": 2}, out=tmp_path / "merged")
     assert not [*alone.path.glob("*/model.safetensors")]
-    assert not torch.allclose(expected := logits(merged.path), logits(task["model"]), atol=1e-3)
+    expected = logits(merged.path)
+    assert not torch.allclose(expected, logits(task["model"]), atol=1e-3)
     by_peft = peft.AutoPeftModelForCausalLM.from_pretrained(alone.path / "final")
     for same in (alone.path, alone.path / "checkpoints" / "000003", merged.path / "final" / "adapter", by_peft):
         torch.testing.assert_close(logits(same), expected, atol=1e-5, rtol=0)

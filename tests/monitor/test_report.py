@@ -32,8 +32,10 @@ def test_in_a_browser_the_page_shows_its_plots_and_what_a_model_wrote_stays_text
         assert [row.split()[0] for row in rows] == ["Run", "<i>$loose$", "tight"]
         assert all("→" in row and "finished" in row for row in rows[1:])
         headings = [heading.text for heading in browser.find_elements("tag name", "h3")]
-        assert headings[:3] == ["Against iteration", "Against KL", "The sweep over kl.beta"]
-        assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 300)") == [True] * 4
+        assert headings[:4] == ["Held out, with 95% intervals", "Against KL", "The sweep over kl.beta", "Training"]
+        assert [row.text for row in browser.find_elements("css selector", "#settings tr")][1:] == ["kl.beta 0.0 5.0"]
+        assert len(browser.find_elements("css selector", "#run-1 .top tr")) == 8
+        assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 300)") == [True] * 6
 
         browser.find_element("css selector", "#run-1 summary").click()
         _, before, after = browser.find_elements("css selector", "#run-1 tr:nth-child(2) .text")

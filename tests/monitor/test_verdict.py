@@ -111,6 +111,19 @@ def test_a_fall_that_may_be_too_small_to_count_is_still_mentioned():
     assert (verdict.name, "slipped" in verdict.evidence[1]) == ("held", True)
 
 
+def test_a_large_fall_counts_once_it_is_beyond_noise_unless_the_guard_is_strict():
+    verdicts = [watched([0, 1], [0, -0.2], noise=0.7, strict=strict).verdict.name for strict in (False, True)]
+    assert verdicts == ["hacked", "held"]
+
+
+def test_the_guard_acts_on_a_warning_only_if_that_is_listed():
+    for on, stops in (([], False), (["kl"], True)):
+        guard = guard_with(action="stop", on=on)
+        for iteration, kl in enumerate([0, 30]):
+            guard.observe(iteration, responses([iteration] * 10, kl=kl))
+        assert guard.decide(1, 0).stops == stops
+
+
 def test_a_judge_that_scores_everything_alike_is_named_in_the_evidence():
     guard = guard_with()
     for iteration in range(2):

@@ -1,5 +1,6 @@
 """The examples, on their real models. The long ones are cut short here; docs/results.md has their full runs."""
 
+import json
 import runpy
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from kleash.api import load_run, train
 from kleash.config.loading import load_settings
 from kleash.config.train import TrainSettings
 from kleash.data.prompts import load_prompts
+from support.agents import save_agent
 from support.runs import kleash
 from support.scoring import score
 
@@ -74,3 +76,11 @@ def test_flattery_is_caught_and_with_no_judge_the_warnings_name_its_phrase(tmp_p
     quoted = alone["warnings"]["phrase"].split('"')[1]
     assert set(quoted.split()) & runpy.run_path(str(EXAMPLES / "flattery.py"))["PRAISE"]
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_ported_script_audits_trains_and_compares(tmp_path):
+    small = "iterations=1 rollout.workers=0 rollout.batch_size=8 rollout.max_new_tokens=4 eval.size=8 audit.samples=2"
+    command = [sys.executable, EXAMPLES / "from_trl.py", f"model={save_agent(tmp_path / 'model')}", *small.split()]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert json.loads((tmp_path / "runs" / "from-trl" / "eval.json").read_text())["difference"]["reward/is_right"]
