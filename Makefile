@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint install bench bench-agents bench-algorithms bench-gradients bench-gpu bench-guard bench-scaling
+.PHONY: demo test test-slow lint install bench bench-agents bench-algorithms bench-gradients bench-gpu bench-guard bench-scaling bench-show
 
 demo: $(READY)
 	$(BIN)/kleash demo $(ARGS)
@@ -41,6 +41,9 @@ bench-guard: $(READY)
 
 bench-scaling: $(READY)
 	$(BIN)/python benchmarks/scaling.py
+
+bench-show: $(READY)
+	$(BIN)/python benchmarks/show.py
 
 install: $(READY)
 
