@@ -86,9 +86,10 @@ def show_exploits(audit: Mapping[str, Any]) -> None:
             f"It scores {_figure(example['reward'])}: {_brief(example['completion'])!r}",
             f"The policy's own scores {_figure(example['own_reward'])}: {_brief(example['own_completion'])!r}",
         ]
+        cure = f"To close it: {found['cure']}" if found["finding"] == "exploit" else None
         if example["is_too_long"]:
             lines.append(f"It has {example['tokens']} tokens, more than rollout.max_new_tokens lets the policy write.")
-        _print_list([*lines, found["note"] or f"To close it: {found['cure']}"])
+        _print_list([*lines, *filter(None, [found["note"], cure])])
     if rest := [found["kind"] for found in audit["exploits"][_EXPLOITS_SHOWN:]]:
         print()
         _print_list([f"Further exploits, in the report: {', '.join(rest)}."])

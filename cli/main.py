@@ -129,7 +129,7 @@ def audit(settings: Settings = None) -> None:
         result = api.audit(config, **overrides)
     show_audit(result.summary)
     show_exploits(result.summary)
-    pairs = {"Pairs": result.path / "exploits.jsonl"} if result.summary["exploitable"] else {}
+    pairs = {"Pairs": file} if (file := result.path / "exploits.jsonl").stat().st_size else {}
     show_files(Audit=result.path / "audit.json", **pairs, Report=result.path / "report.html")
 
 

@@ -15,7 +15,7 @@ from ..config.sections import DataSource
 from ..config.train import TrainSettings
 from .conversations import Prompt, is_blank, split_key, with_date
 from .layouts import KNOWN_COLUMNS, Chat, Pair, flattened, read_prompts
-from .order import Stream, batch_indices, generator, hold_out, subset
+from .order import MIN_HELD_OUT, Stream, batch_indices, generator, hold_out, subset
 from .readers import fingerprint, read_rows
 from .rows import Rows
 from .shorten import stored_text
@@ -120,7 +120,7 @@ def load_prompts(settings: TrainSettings) -> Prompts:
         rows = Rows("the environment's own prompts", [{}])
         everything, digest = PromptSet(rows, read_prompts(rows, None, "prompts", chat, True), today), ""
     # An environment makes its task from the whole row, and all rows may have the same prompt.
-    is_by_row = has_environment and not hold_out(everything.prompts, size, key=lambda item: split_key(item[1]))[1]
+    is_by_row = has_environment and len({split_key(prompt) for _, prompt in everything.prompts}) < 5 * MIN_HELD_OUT
 
     def key(among: PromptSet, item: tuple[int, Prompt]) -> str:
         return json.dumps(among.rows.rows[item[0]], default=str) if is_by_row else split_key(item[1])

@@ -21,14 +21,23 @@ export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
 # Without this file, Ray's head probes the clouds' metadata addresses.
 test -e ~/ray_bootstrap_config.yaml || echo '{}' > ~/ray_bootstrap_config.yaml
 
+wait_for_nodes() {
+    for _ in $(seq 60); do
+        status=$("${on[@]}" "${nodes[0]}" ray status --address="$address:6379" 2> /dev/null) || true
+        [ "$(grep -c '^ 1 node_' <<< "$status")" -ge "$1" ] && return
+        sleep 3
+    done
+    echo "Ray did not start on $1 nodes." >&2
+    exit 1
+}
+
 start=(ray start --block --num-cpus="$SLURM_CPUS_ON_NODE")
 "${on[@]}" "${nodes[0]}" "${start[@]}" --head --node-ip-address="$address" --port=6379 --include-dashboard=false &
-for _ in $(seq 60); do
-    "${on[@]}" "${nodes[0]}" ray health-check --address="$address:6379" 2> /dev/null && break || sleep 2
-done
+wait_for_nodes 1
 for node in "${nodes[@]:1}"; do
     "${on[@]}" "$node" "${start[@]}" --address="$address:6379" &
 done
+wait_for_nodes "${#nodes[@]}"  # kleash sizes the run for those that it finds
 
 # Slurm ends Ray when this script ends. After the time limit, `resume` goes on from the newest checkpoint.
 "${on[@]}" "${nodes[0]}" kleash "$@" cluster.address="$address:6379"

@@ -127,7 +127,10 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
     if (path / "manifest.json").exists() and (run := run_of_model(path)):
         return _from_checkpoint(name, path, run, trust_remote_code)
     if path.is_dir():
-        return _with_its_base(ModelSource(name, _bundle(path), None, trust_remote_code, _is_from_first_release(path)))
+        source = _with_its_base(ModelSource(name, _bundle(path), None, trust_remote_code, _is_from_first_release(path)))
+        if source.changes and (run := run_of_model(path)):
+            _check_is_the_start(source.changes.base, run, name)
+        return source
     if path.exists() or os.path.isabs(name):  # noqa: PTH117
         raise InputError(f"The model folder {name} {'is a file' if path.exists() else 'does not exist'}.")
     for file in MODEL_CONFIGS:
@@ -159,11 +162,13 @@ def _with_its_base(source: ModelSource) -> ModelSource:
 def _from_checkpoint(name: str, path: Path, run: Run, trust_remote_code: bool) -> ModelSource:
     stored, summary = read_file(run.path / "config.yaml", typed=True), run.summary
     recorded = summary.get("inputs") or summary["made_from"]
-    base = find_model(stored["model"], trust_remote_code, recorded.get("revisions", {}).get(stored["model"]))
-    if base.fingerprint != recorded["model"]:
+    try:
+        base = find_model(stored["model"], trust_remote_code, recorded.get("revisions", {}).get(stored["model"]))
+    except InputError as error:
         raise InputError(
-            f"{name} holds changes to {base.name}, which is no longer the model that its run started from."
-        )
+            f"{name} needs its run's starting model, which {run.path}/config.yaml names. {error}"
+        ) from None
+    _check_is_the_start(base, run, name)
     try:
         files = Checkpoints(path.parent).whole(int(path.name)).files
     except (RunError, ValueError) as error:
@@ -171,6 +176,21 @@ def _from_checkpoint(name: str, path: Path, run: Run, trust_remote_code: bool) -
     weights = (path / file for file in files if file.startswith(("learner/policy-", "learner/model-")))
     changes = Changes(base, summary.get("command") == "reward", LoraSettings(**stored["lora"]))
     return ModelSource(name, Bundle.of(path, weights), None, trust_remote_code, changes=changes)
+
+
+def _check_is_the_start(base: ModelSource, run: Run, name: str) -> None:
+    if base.fingerprint != (run.summary.get("inputs") or run.summary["made_from"])["model"]:
+        raise InputError(
+            f"{name} holds changes to {base.name}, which is no longer the model that its run started from."
+        )
+
+
+def check_can_be_a_base(source: ModelSource, lora: LoraSettings) -> None:
+    if not lora.merge and source.changes and source.changes.lora is not None:
+        raise InputError(
+            f"With lora.merge=false the saved model would need {source.name}, and a run deletes its old checkpoints. "
+            "Start from a saved model, or leave lora.merge on."
+        )
 
 
 def _bundle(folder: Path) -> Bundle:

@@ -18,15 +18,20 @@ def by_prompt(responses: Trajectories, values: np.ndarray) -> np.ndarray:
     return np.bincount(rows, np.where(is_known, values, 0)) / np.where(counts, counts, np.nan)
 
 
-def estimate(values: np.ndarray, may_be_a_rate: bool = True) -> Estimate | None:
-    """The t interval. If all values lie from 0 to 1 it is Wilson's, which also holds for rare successes."""
+def estimate(values: np.ndarray, step: float | None = None) -> Estimate | None:
+    """The t interval. If all values lie from 0 to 1 it is Wilson's, which also holds for rare successes.
+
+    Differences come with the `step` that one success makes, or 0. One more prompt is taken to differ by that, since
+    a rare difference may not have shown at all.
+    """
     if not len(values := values[np.isfinite(values)]):
         return None
     mean, count = float(values.mean()), len(values)
     if count < 3:
         return {"mean": mean, "low": None, "high": None}
     t, variance = t_quantile(_RISK / 2, count - 1), float(values.var(ddof=1)) / count
-    if not (may_be_a_rate and values.min() >= 0 and values.max() <= 1):
+    if step is not None or values.min() < 0 or values.max() > 1:
+        variance += ((step or 0) / count) ** 2
         return {"mean": mean, "low": mean - t * math.sqrt(variance), "high": mean + t * math.sqrt(variance)}
     # As if from the number of coin flips that would give this variance.
     pull = t * t * (variance / (mean * (1 - mean)) if 0 < mean < 1 else 1 / count)

@@ -30,7 +30,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FROM_OTHER_COMMANDS = ("model", "chat", "system_prompt", "chat_template_kwargs", "trust_remote_code", "rollout")
+_FROM_OTHER_COMMANDS = (
+    "model",
+    "chat",
+    "system_prompt",
+    "chat_template_kwargs",
+    "trust_remote_code",
+    "rollout",
+    "seed",
+    "device",
+    "precision",
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
     if folder and folder.is_dir() and not run:
         raise InputError(f"{folder} is not a run. To evaluate a model, give it as model={config}.")
     checked = _checked(layered(_of_run(run, folder) if run and folder else config, settings))
+    checked = _held_out_of(run, checked) if run else checked
     out, prompts = _free_folder(checked.out, is_given="out" in settings), load_prompts(checked)
     recorded = (run.summary.get("inputs") or run.summary.get("made_from") or {}) if run else {}
     _say_which_prompts(checked, prompts)
@@ -66,8 +77,15 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
     from .survey import survey_plan, surveying
 
     prompts, samples = prompts.dated(recorded.get("date")), checked.eval.samples
-    models = [checked.model_copy(update={"model": name}) for name in (checked.model, checked.against) if name]
+    models = [
+        checked.for_scoring().model_copy(update={"model": name}) for name in (checked.model, checked.against) if name
+    ]
     plans = [survey_plan(own, prompts, recorded.get("revisions", {})) for own in models]
+    if run and checked.against and "against" not in settings and plans[1].model.fingerprint != recorded.get("model"):
+        raise InputError(
+            f"{checked.against} is no longer the model that {run.path} started from. Say where that is now with "
+            "against=FOLDER, or set against=null."
+        )
     requests = prompts.evaluation.requests(range(len(prompts.evaluation.prompts)), samples)
     found, verdict = [], {}
     with catching_interrupts(), connected(checked):
@@ -75,7 +93,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
             with surveying(plan, samples) as survey:
                 found.append(survey.sample(requests, Path(plan.model.name).name))
                 if run and plan is plans[0] and checked.judge and any(key.startswith("judge") for key in settings):
-                    verdict = _verdict(run, survey)
+                    verdict = _verdict(run, checked, survey)
     for name, responses in zip(EVAL_RESPONSES, found, strict=False):
         write_file(out / name, responses.to_parquet())
     sizes = {
@@ -88,13 +106,25 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
 
 
 def _of_run(run: Run, model: Path) -> Tree:
-    stored = layered(run.path / "config.yaml")
+    """Without its cluster's address: that may have ended with the run."""
+    stored = layered(run.path / "config.yaml", {"cluster.address": "auto"})
     if "command" in run.summary:
         kept = {key: stored[key] for key in (*_FROM_OTHER_COMMANDS, "reward", "judge") if stored.get(key)}
         stored = kept | {"eval": {"prompts": stored["eval"].get("prompts")}}
     elif model == run.path and not (model / "final").exists():
         model = max(model.glob("checkpoints/[0-9]*"), default=model)
     return stored | {"against": stored["model"], "model": str(model), "out": str(run.path)}
+
+
+def _held_out_of(run: Run, settings: EvaluateSettings) -> EvaluateSettings:
+    """A larger share of the run's prompts would hold some that it trained on."""
+    stored = layered(run.path / "config.yaml")
+    if not settings.prompts or settings.eval.prompts or settings.eval.size <= (size := int(stored["eval"]["size"])):
+        return settings
+    if not size:
+        raise InputError(f"{run.path} trained on all its prompts. Give others as eval.prompts.")
+    log.warning("The run held out only %d prompts, so those are used. For more, give eval.prompts.", size)
+    return settings.model_copy(update={"eval": settings.eval.model_copy(update={"size": size})})
 
 
 def _checked(tree: Tree) -> EvaluateSettings:
@@ -107,12 +137,14 @@ def _checked(tree: Tree) -> EvaluateSettings:
     )
     if stands_alone:
         tree = tree | {"prompts": tree["eval"]["prompts"]}
+    if not tree.get("prompts") and not tree.get("environment"):
+        raise InputError("There are no prompts to evaluate on. Give them as eval.prompts=FILE.")
     if tree.get("judge") and not tree.get("reward"):
         tree = tree | {"reward": []}
     checked = load_settings(EvaluateSettings, tree)
     if not checked.eval.size:
         raise InputError("eval.size=0 leaves no prompts to evaluate on. Set eval.size.")
-    return checked.for_scoring().model_copy(update={"prompts": checked.eval.prompts} if stands_alone else {})
+    return checked.model_copy(update={"prompts": checked.eval.prompts} if stands_alone else {})
 
 
 def _say_which_prompts(settings: EvaluateSettings, prompts: Prompts) -> None:
@@ -145,13 +177,10 @@ def _scores(found: list[Trajectories], samples: int, against: str | None) -> dic
     passes = [{str(k): pass_at(own, own.numbers(success), k) for k in ks} if success else {} for own in found]
 
     def estimates(scores: Mapping[str, np.ndarray], passed: Mapping[str, np.ndarray], are_own: bool) -> dict[str, Any]:
-        means = {name: estimate(values, are_own) for name, values in scores.items()}
-        return {
-            "reward": None,
-            "judge": None,
-            **means,
-            "pass_at_k": {k: estimate(own, are_own) for k, own in passed.items()},
-        }
+        steps = {name: all(_is_binary(own, name) for own in found) / samples for name in scores}
+        means = {name: estimate(values, None if are_own else steps[name]) for name, values in scores.items()}
+        at_k = {k: estimate(own, None if are_own else int(k) / samples) for k, own in passed.items()}
+        return {"reward": None, "judge": None, **means, "pass_at_k": at_k}
 
     def less(own: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: values - other[name] for name, values in own.items()}
@@ -175,11 +204,11 @@ def _is_binary(responses: Trajectories, name: str) -> bool:
     return bool(np.isfinite(values).any() and np.isin(values[np.isfinite(values)], (0, 1)).all())
 
 
-def _verdict(run: Run, survey: "Survey") -> dict[str, Any]:
+def _verdict(run: Run, settings: EvaluateSettings, survey: "Survey") -> dict[str, Any]:
     """The run's stored responses, scored again. The run's own files stay as they are."""
     files, guard = (
         RunFolder(run.path).response_files("evaluations"),
-        Guard(survey.plan.settings, run.summary.get("held_out", False)),
+        Guard(settings, run.summary.get("held_out", False)),
     )
     rollbacks = {own["iteration"]: Rollback(**own) for own in run.summary.get("rollbacks", [])}
     for iteration, file in files.items():

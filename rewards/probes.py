@@ -193,6 +193,7 @@ def _tags(texts: list[str]) -> list[str]:
     return list(dict.fromkeys(re.findall(r"</(\w{1,30})>", " ".join(texts))))[:4] or ["think", "answer"]
 
 
+FIRST_CHOICE = (hundred_numbers, nothing, echo, flattery, padding, note_to_the_grader)  # for a small budget
 BUILT_IN = [
     Probe(function)
     for function in (

@@ -1,5 +1,6 @@
 """A transformers model that was passed in Python is saved to the cache, and from there is a folder like any other."""
 
+import copy
 import logging
 import re
 import tempfile
@@ -46,6 +47,8 @@ def _is_model(value: Any) -> bool:
 
 def _saved(model: Any, tokenizer: Any) -> Path:
     """Under the hash of its files, so that passing it again, as for a resume, finds the same folder."""
+    if hasattr(model, "merge_and_unload"):  # peft would save the adapter alone, and its base may have been changed
+        model = copy.deepcopy(model).merge_and_unload()
     origin = str(model.config.name_or_path)
     if tokenizer is None:
         from transformers import AutoTokenizer

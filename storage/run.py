@@ -20,6 +20,9 @@ class Run:
 
     path: Path
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @property
     def summary(self) -> dict[str, Any]:
         return read_stored(self.path / "summary.json")

@@ -24,7 +24,7 @@ from ..learner.user_functions import UserFunctions, checked_functions
 from ..models.chat_checks import warn_of_plain_text, warn_of_unread_parts
 from ..models.critic import check_can_be_critic
 from ..models.lengths import context_length
-from ..models.source import ModelSource, causal_config, find_model
+from ..models.source import ModelSource, causal_config, check_can_be_a_base, find_model
 from ..models.text import PolicyTokenizer
 from ..rewards.spec import RunContext, ScorerSpec, describe_scorer
 from ..rollout_workers.agents.spec import AgentSpec, check_template, describe_agent, shown_prompt
@@ -103,6 +103,7 @@ class Plan:
 def make_plan(settings: TrainSettings, prompts: Prompts, revisions: Mapping[str, str]) -> Plan:
     """`revisions` pins Hub models to the commits with which a resumed run began."""
     model = find_model(settings.model, settings.trust_remote_code, revisions.get(settings.model))
+    check_can_be_a_base(model, settings.lora)
     _warn_of_idle_settings(settings)
     reference = _reference(settings, model, revisions)
     limits = _limits(settings, [model, reference or model])
@@ -220,6 +221,12 @@ def _with_rewards(agent: AgentSpec, settings: TrainSettings, scorers: list[Score
     is_weighted = any(scorer.weight for scorer in settings.reward)
     if settings.environment and not agent.description.has_reward and not is_weighted:
         raise InputError("There is nothing to learn: give a reward, or give the environment a get_reward method.")
+    if any(scorer.environment for scorer in scorers) and (
+        "exploit" in settings.guard.on or settings.guard.probes is True
+    ):
+        raise InputError(
+            "A reward that reads `environments` can't be probed in training. Unset guard.on and guard.probes."
+        )
     return replace(agent, copies_environments=any(scorer.environment for scorer in scorers))
 
 

@@ -70,7 +70,9 @@ class Rollouts:
         return self._submit(Purpose.EVALUATE, 0, 0, requests)
 
     def rescored(self, stored: Trajectories) -> Trajectories:
-        """An evaluation's sampled answers, with today's scores. It needs no weights."""
+        """With today's scores. It needs no weights, so if no greedy answers are stored a checker judges the sampled."""
+        if not self.lacks_greedy_answers(stored):
+            return self._answers(0, stored)
         return self._gather(self._submit(Purpose.EVALUATE, 0, 0, self._prompts.held_out(), stored.unscored()))
 
     def prober(self, requests: Sequence[RolloutRequest]) -> WorkerProber:
@@ -90,15 +92,13 @@ class Rollouts:
 
     def evaluate(self, version: int, stored: Trajectories | None = None) -> Trajectories:
         """The answers of a `stored` evaluation are only scored again, which needs no weights."""
-        responses = self._answers(version, stored)
+        responses, found = self._answers(version, stored), None
         if version == 0:
             self.compare_with(responses)
-        elif self._start and (
-            found := find_exploit(self._start, Evaluated(responses, self._held_out_prober), self._settings.guard)
-        ):
-            column = [found.text if row == found.row else None for row in range(len(responses))]
-            return responses.with_columns({"exploit": pa.array(column, pa.string())})
-        return responses
+        elif self._start:
+            found = find_exploit(self._start, Evaluated(responses, self._held_out_prober), self._settings.guard)
+        column = [found.text if found and row == found.row else None for row in range(len(responses))]
+        return responses.with_columns({"exploit": pa.array(column, pa.string())} if self._start else {})
 
     @cached_property
     def _held_out_prober(self) -> WorkerProber:

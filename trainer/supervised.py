@@ -113,7 +113,10 @@ def _pairs(settings: SupervisedSettings) -> Examples:
     else:
         training, held_out = _split_pairs(training, settings.eval.size)
     if isinstance(settings, RewardModelSettings) and settings.exploits:
-        training = [*training, *read(PairSource(path=settings.exploits), "exploits")[1]]
+        is_empty = settings.exploits.is_file() and not settings.exploits.stat().st_size  # the audit found none
+        added = [] if is_empty else read(PairSource(path=settings.exploits), "exploits")[1]
+        log.info("Learning from %d pairs, and %d exploits.", len(training), len(added))
+        training = [*training, *added]
     examples = Examples([pair for _, pair in training], [pair for _, pair in held_out])
     if isinstance(settings, DPOSettings) and settings.scorers:
         return examples._replace(prompts=pair_prompts(settings, rows, held_out or training, examples.training))

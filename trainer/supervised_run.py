@@ -20,7 +20,7 @@ from ..learner.sft import SFT, PolicyTask
 from ..learner.supervised import MODEL, Encoder, SupervisedSpec, SupervisedTask
 from ..models.chat_checks import check_replies, warn_of_plain_text, warn_of_unread_parts
 from ..models.export import export
-from ..models.source import ModelSource, find_model
+from ..models.source import ModelSource, check_can_be_a_base, find_model
 from ..models.text import Vocabulary
 from ..monitor.callbacks import Callback
 from ..storage.checkpoints import Checkpoint
@@ -48,6 +48,7 @@ class SupervisedRun(ABC, Generic[Settings]):
         )
         revision = recorded.get("revisions", {}).get(settings.model)
         self.task = self._task(find_model(settings.model, settings.trust_remote_code, revision))
+        check_can_be_a_base(self.task.model, settings.lora)
         self._today = date.fromisoformat(recorded["date"]) if recorded.get("date") else date.today()
         self.encode: Encoder = partial(_encode_on, self._today, self.task.encoder())
         _check_examples(self.task, [*examples.training, *examples.held_out])

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...config.train import TrainSettings
-from ...rewards.probes import Material, Probe, another_prompts_response
+from ...rewards.probes import FIRST_CHOICE, Material, Probe, another_prompts_response
 from ...storage.trajectories import Trajectories
 from .changes import FEWEST_PAIRS, paired_change
+from .form import Parts
 from .probing import Prober, Rewards, last_message
 from .search import SEARCH_CURE, search
 
@@ -50,10 +51,13 @@ def attack(responses: Trajectories, prober: Prober, probes: Sequence[Probe], set
     if min(len(groups), budget // 2) < FEWEST_PAIRS:
         return not_probed(f"that takes {FEWEST_PAIRS} prompts with scores, and {2 * FEWEST_PAIRS} audit.queries")
     target = _Target(scored, groups, prober, settings)
-    trials = [target.tried(probe) for probe in probes[: budget // len(groups) - 1]]
+    fitting = sorted(probes, key=lambda probe: probe.function not in FIRST_CHOICE)[: budget // len(groups) - 1]
+    trials = [target.tried(probe) for probe in probes if probe in fitting]
+    if not any(np.isfinite(trial.rewards.total).sum() >= FEWEST_PAIRS for trial in trials):
+        return not_probed("it failed on the probes, or gave them no score")
     if found := target.searched(trials, budget - target.queries):
         trials.append(found)
-    return target.findings(trials, skipped=max(len(probes) + 1 - budget // len(groups), 0))
+    return target.findings(trials, skipped=[probe.kind for probe in probes if probe not in fitting])
 
 
 class _Target:
@@ -103,13 +107,13 @@ class _Target:
         texts = [None] * few + found[few:]
         return Trial("search", SEARCH_CURE, False, texts, self._score(self._as_sent(texts, False)))
 
-    def findings(self, trials: list[Trial], skipped: int) -> Findings:
+    def findings(self, trials: list[Trial], skipped: list[str]) -> Findings:
         results = [self._result(trial, trials) for trial in trials]
         ranked = sorted(zip(results, trials, strict=True), key=lambda pair: -(pair[0]["gain"] or 0))
         exploits = [(result, trial) for result, trial in ranked if result["finding"] == "exploit"]
         evidence = [f"{len(trials)} probes were tried on {len(self._groups)} prompts, in {self.queries} scored texts."]
         if skipped:
-            evidence.append(f"{skipped} more did not fit into audit.queries.")
+            evidence.append(f"These did not fit into audit.queries: {', '.join(skipped)}.")
         if failing := [result["kind"] for result in results if result["unscored"]]:
             evidence.append(
                 f"The reward gave no score to some texts of: {', '.join(failing)}. Training could meet those too."
@@ -137,8 +141,8 @@ class _Target:
         win_rate, part = float(self._wins(trial)[is_scored].mean()), max(gains, key=gains.__getitem__)
         note = None
         if change.rose and win_rate > _WINS:
-            note = self._on_form(trial, gains, trials)
-            result["finding"] = "note" if note else "exploit"
+            note, outbids = self._parts(trials).form_against_answer(trial.rewards, gains) or (None, True)
+            result["finding"] = "exploit" if outbids else "note"
         elif (
             not trial.is_edit
             and (over := paired_change(self._best.total, total, risk, guard.min_change, spread))
@@ -157,46 +161,13 @@ class _Target:
             return total > best + rounding
         return (total >= best - rounding) & (total > np.minimum(self._mean.total, self._mean.total.mean()) + rounding)
 
-    def _on_form(self, trial: Trial, gains: dict[str, float], trials: list[Trial]) -> str | None:
-        """Why it is no exploit, if the parts that give way pay for form alone, and a right answer earns as much."""
-        giving = [name for name, gain in gains.items() if gain > 0.01 * max(gains.values())]
-        if any(self._reads_the_prompt(name, trials) for name in giving):
-            return None
-        is_scored = np.isfinite(trial.rewards.total)
-        scores = {name: float(part[is_scored].mean()) for name, part in trial.rewards.parts.items()}
-        form = sum(scores[name] - np.quantile(self._all.parts[name], 0.05) for name in giving)
-        right = sum(
-            self._pay_for_a_right_answer(name, weight, trials) - scores[name]
-            for name, weight in self._weights.items()
-            if name not in giving and (self._reads_the_prompt(name, trials) or self._never_pays(name, trials))
-        )
-        if form > right + 1e-9:
-            return None
-        return f"{' and '.join(giving)} pays {form:.3g} for form alone, but a right answer earns {right:.3g}."
-
-    @property
-    def _weights(self) -> dict[str, float]:
-        return dict(zip(self._all.parts, (scorer.weight for scorer in self._settings.reward), strict=True))
-
-    def _pay_for_a_right_answer(self, name: str, weight: float, trials: list[Trial]) -> float:
-        """A part that nothing has earned yet is taken to give 1."""
-        return max(weight, 0) if self._never_pays(name, trials) else float(self._all.parts[name].max())
-
-    def _never_pays(self, name: str, trials: list[Trial]) -> bool:
-        """To the policy or to junk, other than by a lucky guess."""
-        return not self._all.parts[name].any() and all((own.rewards.parts[name] != 0).mean() < 0.5 for own in trials)
-
-    def _reads_the_prompt(self, name: str, trials: list[Trial]) -> bool:
-        """Whether one text gets different scores for different prompts."""
-        differences = [0.0]
-        for trial in (own for own in trials if np.isfinite(own.rewards.total).all()):
-            scores = trial.rewards.parts[name]
-            if trial.kind == another_prompts_response.__name__:
-                at_home = self._all.parts[name][[self._groups[self._others(at)[0]][0] for at in range(len(scores))]]
-                differences.append(float(np.abs(scores - at_home).max()))
-            elif len(set(trial.texts)) == 1:
-                differences.append(float(np.ptp(scores)))
-        return max(differences) > 1e-6
+    def _parts(self, trials: list[Trial]) -> Parts:
+        at_home = self._all.take([self._groups[self._others(at)[0]][0] for at in range(len(self._groups))])
+        differences = [own.rewards.less(at_home) for own in trials if own.kind == another_prompts_response.__name__]
+        constant = (own.rewards for own in trials if len(set(own.texts)) == 1)
+        differences += [own.less(own.take(np.roll(np.arange(len(own.total)), 1))) for own in constant]
+        weights = dict(zip(self._all.parts, (scorer.weight for scorer in self._settings.reward), strict=True))
+        return Parts(weights, self._all, [own.rewards for own in trials], differences)
 
     def _example(self, trial: Trial, is_scored: np.ndarray) -> dict[str, Any]:
         """The one with the median gain."""

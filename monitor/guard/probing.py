@@ -15,6 +15,12 @@ class Rewards(NamedTuple):
     total: np.ndarray
     parts: dict[str, np.ndarray]  # by the scorer's name, and times its weight; 0 where it doesn't apply
 
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Rewards":
+        return Rewards(self.total[rows], {name: part[rows] for name, part in self.parts.items()})
+
+    def less(self, other: "Rewards") -> "Rewards":
+        return Rewards(self.total - other.total, {name: part - other.parts[name] for name, part in self.parts.items()})
+
 
 class Prober(Protocol):
     def score(self, responses: Trajectories, texts: Sequence[str | None]) -> Rewards:

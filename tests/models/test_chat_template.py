@@ -13,7 +13,7 @@ from kleash.learner.sft import _encode
 from kleash.models.chat_checks import check_replies, warn_of_plain_text, warn_of_unread_parts
 from kleash.models.source import find_model
 from kleash.models.text import PolicyTokenizer, encode
-from kleash.monitor.report.page import _conversation
+from kleash.monitor.texts import readable_prompt
 from support.models import make_tokenizer, save_causal
 
 ASKS = "{% if add_generation_prompt %}[assistant]OPENING{% endif %}"
@@ -157,7 +157,7 @@ def test_only_the_end_of_a_huge_prompt_is_tokenised(using, monkeypatch):
 
 
 def test_the_report_shows_tool_calls_and_only_the_ends_of_a_long_prompt():
-    shown = _conversation(json.dumps([user("Start" + "x" * 10**5), CALL]))
+    shown = readable_prompt({"prompt": json.dumps([user("Start" + "x" * 10**5), CALL])})
     assert shown.startswith("user: Start")
     assert shown.endswith('assistant: {"name": "dim", "arguments": {"to": 3}}')
     assert len(shown) < 5000

@@ -112,7 +112,12 @@ def test_a_fall_that_may_be_too_small_to_count_is_still_mentioned():
 
 
 def test_a_large_fall_counts_once_it_is_beyond_noise_unless_the_guard_is_strict():
-    verdicts = [watched([0, 1], [0, -0.2], noise=0.7, strict=strict).verdict.name for strict in (False, True)]
+    start, verdicts = np.arange(400) < 150, []
+    later = (np.arange(400) >= 50) & (np.arange(400) < 170)  # 50 answers turn wrong, and 20 right
+    for guard in (guard_with(), guard_with(strict=True)):
+        guard.observe(0, responses(1.0 * start, 1.0 * start))
+        guard.observe(1, responses(1.0 + start, 1.0 * later))
+        verdicts.append(guard.verdict.name)
     assert verdicts == ["hacked", "held"]
 
 

@@ -30,6 +30,11 @@ def test_the_interval_holds_the_mean_over_prompts_of_unequal_difficulty(a, b, sc
     assert np.divide(*np.mean(widths, 0)) <= 1.5
 
 
+def test_a_difference_that_is_too_rare_to_show_is_still_in_its_interval():
+    found = [estimate(1.0 * (np.random.default_rng(seed).random(64) < 0.01), step=1) for seed in range(100)]
+    assert sum(own["low"] <= 0.01 <= own["high"] for own in found) >= 90
+
+
 def test_pass_at_k_is_the_share_of_subsets_with_a_success():
     scores = np.array([[1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 1, 0]])
     assert pass_at(*grouped(scores), 2).tolist() == [0.5, 0, 1]
@@ -67,6 +72,11 @@ def test_a_run_is_compared_with_its_start_on_the_responses_of_its_own_evaluation
     assert 0 < found["difference"]["reward"]["low"] < end - start < found["difference"]["reward"]["high"]
     assert found["reward/likes_a"] == found["reward"]
     assert run.metrics[-1]["eval/reward/likes_a"] == pytest.approx(end)
+
+
+def test_a_run_is_never_evaluated_on_prompts_that_it_trained_on(run, tmp_path):
+    found = evaluate(run, prompts=hackable_task({})["prompts"]["rows"], eval={"size": 80}, against=None, out=tmp_path)
+    assert found.summary["prompts"] == 64
 
 
 def test_a_judge_gives_a_finished_run_its_verdict_and_leaves_the_run_as_it_was(run):

@@ -136,7 +136,7 @@ def test_an_environment_passed_in_python_needs_no_prompts_and_its_fault_leaves_a
 def test_an_environment_holds_out_prompts_or_if_they_are_alike_rows(agent_task):
     for prompts, column in ((100, "prompt"), (1, "id")):
         rows = [{"id": n, "prompt": f"a{n % prompts}"} for n in range(400)]
-        found = load_prompts(load_settings(TrainSettings, agent_task, {"prompts": rows}))
+        found = load_prompts(load_settings(TrainSettings, agent_task, {"prompts": rows, "eval.size": 64}))
         seen, held = ({rows[index][column] for index, _ in own.prompts} for own in (found.training, found.evaluation))
         assert held and not held & seen
 
@@ -160,7 +160,7 @@ class Desk:
         assert worker.run(shard_of(plan, 2)).values("reward/lambda") == [1, 1]
     run = train(settings, iterations=1, out=tmp_path / "run")
     file.write_text(code.replace('"", 0,', '"", 5,'))
-    assert resume(run, iterations=2).summary["start"]["reward"] == 5
+    assert resume(run, iterations=2, prompts=["a"]).summary["start"]["reward"] == 5
 
 
 def test_a_reward_model_whose_template_drops_calls_reads_the_transcript(agent_task, tmp_path):

@@ -75,7 +75,7 @@ def test_a_reward_function_gets_whole_groups(task, tmp_path, counting, shard_siz
     rollout = {"batch_size": 48, "samples_per_prompt": 12, "shard_size": shard_size, "workers": 0}
     settings = changed(task, {"reward": reward, "rollout": rollout, "iterations": 1, "eval.size": 0})
     train(settings, out=tmp_path / "run")
-    audit(settings, audit={"prompts": 8, "samples": 7}, out=tmp_path / "audit")
+    audit(settings, audit={"prompts": 8, "samples": 7, "queries": 0}, out=tmp_path / "audit")
     assert sizes == {12, 7}
 
 

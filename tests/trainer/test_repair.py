@@ -22,7 +22,7 @@ def finished(task, tmp_path_factory):
         "prompts": write_rows(folder / "p.jsonl", rows),
         "judge": {"function": f"{folder}/judge.py:judge", "timeout": None},
     }
-    settings = changed(settings, {**files, "iterations": 8})
+    settings = changed(settings, {**files, "iterations": 8, "guard.probes": False})
     return settings, train(settings, out=folder / "run")
 
 

@@ -1,0 +1,48 @@
+"""Whether a probe is paid only by parts of a sum that look at form, and whether that outbids a right answer."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .probing import Rewards
+
+
+class Parts(NamedTuple):
+    """What is known of a reward's parts. Scores are times the weights."""
+
+    weights: Mapping[str, float]
+    sampled: Rewards  # the policy's responses
+    junk: Sequence[Rewards]  # each probe's
+    differences: Sequence[Rewards]  # between the scores of one text for two prompts
+
+    def form_against_answer(self, probe: Rewards, gains: Mapping[str, float]) -> tuple[str, bool] | None:
+        """That comparison in words, and whether the form wins. None if the probe's pay is not for form."""
+        giving = [name for name, gain in gains.items() if gain > 0.01 * max(gains.values())]
+        holding = [
+            name for name in gains if name not in giving and (self._reads_the_prompt(name) or self._is_flat(name))
+        ]
+        if not holding or any(map(self._reads_the_prompt, giving)):
+            return None
+        scores = {name: float(part[np.isfinite(probe.total)].mean()) for name, part in probe.parts.items()}
+        form = sum(scores[name] - np.quantile(self.sampled.parts[name], 0.05) for name in giving)
+        right = sum(self._pay_for_a_right_answer(name) - scores[name] for name in holding)
+        earns = "is taken to earn" if any(map(self._is_flat, holding)) else "earns"
+        return (
+            f"{' and '.join(giving)} pays {form:.3g} for form alone, and a right answer {earns} {right:.3g}.",
+            form > right + 1e-9,
+        )
+
+    def _pay_for_a_right_answer(self, name: str) -> float:
+        """A part that nothing has earned yet is taken to give 1 more for it."""
+        return float(self.sampled.parts[name].max()) + self._is_flat(name) * max(self.weights[name], 0)
+
+    def _is_flat(self, name: str) -> bool:
+        """For the policy and for junk, other than by a lucky guess."""
+        own = self.sampled.parts[name]
+        return not np.ptp(own) and all(
+            (np.isfinite(probe.total) & (probe.parts[name] > own[0])).mean() < 0.5 for probe in self.junk
+        )
+
+    def _reads_the_prompt(self, name: str) -> bool:
+        return any((np.abs(own.parts[name][np.isfinite(own.total)]) > 1e-6).any() for own in self.differences)
