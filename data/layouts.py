@@ -87,6 +87,10 @@ def read_prompts(
     """
     if may_be_blank and not column and not rows.find([*PROMPT_COLUMNS, "text"]):
         read = _no_prompt
+        if rows.columns:
+            log.info(
+                "%s has no prompt column, so reset must give the text. It gets: %s.", rows.name, ", ".join(rows.columns)
+            )
     elif not column and _has_prompts_only_in_pairs(rows):
         read = _pair_reader(rows, PairSource(rows=()), setting, chat)
     else:
