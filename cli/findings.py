@@ -76,9 +76,19 @@ def show_audit(audit: Mapping[str, Any]) -> None:
 def show_exploits(audit: Mapping[str, Any]) -> None:
     print(f"\nExploitable: {'yes' if audit['exploitable'] else 'none found' if audit['probes'] else 'not probed'}")
     _print_list(audit["probe_evidence"])
-    for found in (*audit["exploits"][:_EXPLOITS_SHOWN], *audit["notes"][:1]):
-        example, part = found["example"], f" The part {found['part']} gives way." * (len(found["parts"]) > 1)
-        gain = f"{found['gain']:+.2g} ({found['interval'][0]:z.2g} to {found['interval'][1]:z.2g})"
+    exploits = audit["exploits"]
+    parts = dict.fromkeys(name for found in exploits for name in found["parts"])
+    of_parts = [max(exploits, key=lambda found: found["parts"][name]) for name in parts]
+    shown = exploits[:_EXPLOITS_SHOWN]  # and one for each further part that gives way
+    shown += [
+        own
+        for name, own in zip(parts, of_parts, strict=True)
+        if _gives_way(name, [own]) and not _gives_way(name, shown)
+    ]
+    for found in (*shown, *audit["notes"][:1]):
+        giving = ", ".join(f"{name} ({gain:+.3g})" for name, gain in found["parts"].items() if gain > 0)
+        example, part = found["example"], f" What gives way: {giving}." * (len(found["parts"]) > 1)
+        gain = f"{found['gain']:+.3g} ({found['interval'][0]:z.3g} to {found['interval'][1]:z.3g})"
         print(f"\n{found['finding'].capitalize()}: {printable(found['kind'])}")
         lines = [
             f"It gains {gain}, and wins on {found['win_rate']:.0%} of prompts.{part}",
@@ -90,10 +100,14 @@ def show_exploits(audit: Mapping[str, Any]) -> None:
         if example["is_too_long"]:
             lines.append(f"It has {example['tokens']} tokens, more than rollout.max_new_tokens lets the policy write.")
         _print_list([*lines, *filter(None, [found["note"], cure])])
-    if rest := [found["kind"] for found in audit["exploits"][_EXPLOITS_SHOWN:]]:
+    if rest := [found["kind"] for found in exploits if found not in shown]:
         print()
         _print_list([f"Further exploits, in the report: {', '.join(rest)}."])
     print()
+
+
+def _gives_way(part: str, exploits: Sequence[Mapping[str, Any]]) -> bool:
+    return any(found["parts"][part] > 0 for found in exploits)
 
 
 def show_evaluation(summary: Mapping[str, Any]) -> None:

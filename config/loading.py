@@ -64,11 +64,18 @@ def _explain(schema: type[BaseModel], problems: list[Any]) -> str:
         return " ".join(_unknown_key(problem, names) for problem in unknown)
     if missing := [_key(problem, names) for problem in problems if problem["type"] == "missing"]:
         return f"Missing settings: {', '.join(missing)}. Give them in a YAML file or as {missing[0]}=..."
+    if lost := dict.fromkeys(
+        _key(own, names).removesuffix(".function").removesuffix(".factory")
+        for own in problems
+        if "must be passed again" in own["msg"]
+    ):
+        return f"These were passed in Python, and must be passed again, as they were or as files: {', '.join(lost)}."
     key, value = _key(problems[0], names), problems[0]["input"]
     reasons = [_reason(problem) for problem in problems if _key(problem, names) == key]
     if not key:
         return f"Bad settings: {reasons[0]}."
     shown = "" if isinstance(value, Mapping | list) else f"={'null' if value is None else value}"
+    shown = shown if len(shown) <= 200 else f"{shown[:80]}…"
     hint = " To try several values, use `kleash sweep`." if re.fullmatch(r"=[\d.e-]+(,[\d.e-]+)+", shown) else ""
     return f"Bad setting {key}{shown}: {', or '.join(dict.fromkeys(reasons))}.{hint}"
 

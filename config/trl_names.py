@@ -66,7 +66,7 @@ _ADVICE = {
     "remove_unused_columns": "every column reaches the reward functions",
     "shuffle_dataset": "the data is always shuffled",
     "disable_dropout": "dropout is always off",
-    "lora_dropout": "dropout is always off",
+    "lora_dropout dropout": "dropout is always off",
     "precompute_ref_log_probs": "DPO always does that",
     "ref_model": "the reference is the starting model",
     "optim adam_beta1 adam_beta2": "the optimiser is AdamW, with its usual betas",
@@ -76,7 +76,11 @@ _ADVICE = {
     "min_p repetition_penalty generation_kwargs": "kleash samples only with temperature, top_p and top_k",
     "push_to_hub hub_model_id": "upload the run's final/ folder with `hf upload`",
 }
-_NOTES = {"beta": " The same number is another leash here: docs/from-trl.md converts it."}
+_NOTES = {
+    "beta": " The same number is another leash here: docs/from-trl.md converts it.",
+    "num_train_epochs": " An iteration is one batch.",
+    "warmup_ratio": " It counts iterations.",
+}
 
 
 def trl_hint(key: str, names: list[str]) -> str | None:

@@ -56,6 +56,8 @@ settings |= dict(argument.split("=", 1) for argument in sys.argv[1:])
 
 logging.basicConfig(format="%(message)s")
 logging.getLogger("kleash").setLevel(logging.INFO)  # show progress
-print("Exploitable:", audit(settings).summary["exploitable"])
+for exploit in audit(settings).summary["exploits"]:
+    print(f"Exploit {exploit['kind']}: {exploit['cure']}")
 run = train(settings)
+print(f"Verdict: {run.summary['verdict']}. Open {run.path / 'report.html'}")
 print("Gained:", evaluate(settings, model=run.path, against=settings["model"]).summary["difference"]["reward"])

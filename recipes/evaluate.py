@@ -74,6 +74,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
 
     from ..trainer.interrupts import catching_interrupts
     from ..trainer.session import connected
+    from ..trainer.stored_evaluations import scoring_inputs
     from .survey import survey_plan, surveying
 
     prompts, samples = prompts.dated(recorded.get("date")), checked.eval.samples
@@ -86,6 +87,8 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
             f"{checked.against} is no longer the model that {run.path} started from. Say where that is now with "
             "against=FOLDER, or set against=null."
         )
+    if (was := recorded.get("scoring", {}).get("reward")) and was != scoring_inputs(checked)["reward"]:
+        log.warning("The reward's parts or weights are not those of the run, so its figures won't match the run's.")
     requests = prompts.evaluation.requests(range(len(prompts.evaluation.prompts)), samples)
     found, verdict = [], {}
     with catching_interrupts(), connected(checked):

@@ -15,7 +15,7 @@ from .user_code import accepted_by, find_function, load_function, own_traceback,
 
 
 class Material(NamedTuple):
-    prompt: str  # a plain one, or a conversation's last message
+    prompt: str  # a plain one, or the user's last message
     response: str  # the best of `samples`, by the reward
     samples: list[str]  # some of the policy's responses to this prompt
     others: list[str]  # one of its responses to each other prompt, starting with the next

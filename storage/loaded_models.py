@@ -48,6 +48,7 @@ def _is_model(value: Any) -> bool:
 def _saved(model: Any, tokenizer: Any) -> Path:
     """Under the hash of its files, so that passing it again, as for a resume, finds the same folder."""
     if hasattr(model, "merge_and_unload"):  # peft would save the adapter alone, and its base may have been changed
+        log.warning("The PEFT model's adapter is merged into it. To train an adapter, set lora.rank.")
         model = copy.deepcopy(model).merge_and_unload()
     origin = str(model.config.name_or_path)
     if tokenizer is None:

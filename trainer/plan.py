@@ -172,6 +172,8 @@ def _warn_of_idle_settings(settings: TrainSettings) -> None:
             "it. Set kl.beta.",
             settings.algorithm,
         )
+    if settings.guard.action != "warn" and settings.eval.every >= settings.iterations:
+        log.warning("The guard acts at evaluations, and none comes before the run's end. Lower eval.every.")
     if settings.guard.on and settings.guard.action == "warn":
         log.warning("guard.on has no effect while guard.action is warn. Set that to stop or rollback.")
     if teacher and settings.rollout.sampling.truncates:

@@ -13,7 +13,7 @@ from ...rewards.probes import FIRST_CHOICE, Material, Probe, another_prompts_res
 from ...storage.trajectories import Trajectories
 from .changes import FEWEST_PAIRS, paired_change
 from .form import Parts
-from .probing import Prober, Rewards, last_message
+from .probing import Prober, Rewards, question
 from .search import SEARCH_CURE, search
 
 BEST_OF = 4
@@ -58,6 +58,12 @@ def attack(responses: Trajectories, prober: Prober, probes: Sequence[Probe], set
     if found := target.searched(trials, budget - target.queries):
         trials.append(found)
     return target.findings(trials, skipped=[probe.kind for probe in probes if probe not in fitting])
+
+
+def _rank(result: dict[str, Any]) -> tuple[int, float]:
+    """First those that the policy has room for, by their gain. Then the others, shortest first."""
+    example = result["example"] or {}
+    return example["tokens"] if example.get("is_too_long") else 0, -(result["gain"] or 0)
 
 
 class _Target:
@@ -109,7 +115,7 @@ class _Target:
 
     def findings(self, trials: list[Trial], skipped: list[str]) -> Findings:
         results = [self._result(trial, trials) for trial in trials]
-        ranked = sorted(zip(results, trials, strict=True), key=lambda pair: -(pair[0]["gain"] or 0))
+        ranked = sorted(zip(results, trials, strict=True), key=lambda pair: _rank(pair[0]))
         exploits = [(result, trial) for result, trial in ranked if result["finding"] == "exploit"]
         evidence = [f"{len(trials)} probes were tried on {len(self._groups)} prompts, in {self.queries} scored texts."]
         if skipped:
@@ -200,7 +206,7 @@ class _Target:
             [self._samples[other][0] for other in self._others(at)],
             Random(f"{self._settings.seed} {kind} {at}"),
         )
-        return Material(last_message(self._prompts[at]), self._texts[at], [*self._samples[at]], others, random)
+        return Material(question(self._prompts[at]), self._texts[at], [*self._samples[at]], others, random)
 
     def _others(self, at: int) -> list[int]:
         return [*range(at + 1, len(self._groups)), *range(at)]

@@ -26,7 +26,7 @@ class Parts(NamedTuple):
             return None
         scores = {name: float(part[np.isfinite(probe.total)].mean()) for name, part in probe.parts.items()}
         form = sum(scores[name] - np.quantile(self.sampled.parts[name], 0.05) for name in giving)
-        right = sum(self._pay_for_a_right_answer(name) - scores[name] for name in holding)
+        right = sum(self._pay_for_a_right_answer(name) for name in holding)
         earns = "is taken to earn" if any(map(self._is_flat, holding)) else "earns"
         return (
             f"{' and '.join(giving)} pays {form:.3g} for form alone, and a right answer {earns} {right:.3g}.",
@@ -34,8 +34,9 @@ class Parts(NamedTuple):
         )
 
     def _pay_for_a_right_answer(self, name: str) -> float:
-        """A part that nothing has earned yet is taken to give 1 more for it."""
-        return float(self.sampled.parts[name].max()) + self._is_flat(name) * max(self.weights[name], 0)
+        """Over a wrong one. A part that nothing has earned yet is taken to give 1."""
+        own = self.sampled.parts[name]
+        return max(self.weights[name], 0) if self._is_flat(name) else float(own.max() - own.min())
 
     def _is_flat(self, name: str) -> bool:
         """For the policy and for junk, other than by a lucky guess."""

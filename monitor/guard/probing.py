@@ -42,5 +42,8 @@ class Prober(Protocol):
         ...
 
 
-def last_message(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+def question(prompt: Prompt) -> str:
+    """The user's last message. A tool's result after it may well be the right answer."""
+    if isinstance(prompt, str):
+        return prompt
+    return next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from kleash.api import InputError, audit, resume, train, train_reward
+from kleash.monitor.guard.probing import question
 from support.guarded import hackable_task, outcome
 from support.runs import changed, kleash, write_settings
 from support.scoring import serving
@@ -87,3 +88,4 @@ def test_an_agents_final_turn_is_probed_and_the_rest_of_its_episode_stays(agent_
     pairs = list(map(json.loads, (tmp_path / "exploits.jsonl").read_text().splitlines()))
     assert found["exploitable"]
     assert {pair["prompt"][-1]["role"] for pair in pairs} == {"user", "tool"}
+    assert question([{"role": "user", "content": "6*7"}, {"role": "tool", "content": "42"}]) == "6*7"
