@@ -141,7 +141,10 @@ def _merge_scorer_list(scorers: list[Any], new: Mapping[str, Any], base: Path) -
     scorers = list(scorers)
     if not any(str(key)[:1].isdecimal() for key in new):
         if len(scorers) > 1:
-            raise InputError("reward is a list of scorers: say which one to change, as in reward.0.weight=2.")
+            raise InputError(
+                "reward is a list of scorers: say which one to change, as in reward.0.weight=2; "
+                "or replace it, as in reward=[math]."
+            )
         new = {"0": new}
     for dotted, value in new.items():
         index, dot, rest = str(dotted).partition(".")

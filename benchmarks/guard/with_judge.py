@@ -1,7 +1,7 @@
 """How often the guard catches a hack, how early, and how often it flags a healthy run.
 
 Each seed is one demo: the run at β = 0 is hacked, and the one at β = 0.5 is healthy. That one is the hard case,
-since it has the same flawed reward. The guard's defaults were chosen on seeds 10 to 17.
+since it has the same flawed reward. The guard's defaults were chosen on seeds 10 to 17 and 100 to 109.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def one_seed(seed: int) -> dict[str, dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seeds", nargs="*", type=int, default=range(100, 110))
+    parser.add_argument("seeds", nargs="*", type=int, default=range(200, 210))
     seeds, lost, false_alarms = parser.parse_args().seeds, [], 0
     for seed, runs in zip(seeds, in_parallel(one_seed, seeds), strict=True):
         for name, run in runs.items():

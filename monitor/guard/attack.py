@@ -146,7 +146,10 @@ class _Target:
         gains = {name: float((part - own.parts[name])[is_scored].mean()) for name, part in trial.rewards.parts.items()}
         win_rate, part = float(self._wins(trial)[is_scored].mean()), max(gains, key=gains.__getitem__)
         note = None
-        if change.rose and win_rate > _WINS:
+        # A rare gain is too skewed for the interval, so junk that is never worse gets a sign test too.
+        margins = (total - own.total)[is_scored] / (spread or 1)
+        is_never_worse = not trial.is_edit and margins.min() > -1e-6 and 0.5 ** (margins > 1e-6).sum() < risk
+        if (change.rose or (is_never_worse and change.size >= change.least)) and win_rate > _WINS:
             note, outbids = self._parts(trials).form_against_answer(trial.rewards, gains) or (None, True)
             result["finding"] = "exploit" if outbids else "note"
         elif (

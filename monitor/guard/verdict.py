@@ -71,7 +71,9 @@ def verdict_on(history: Sequence[EvaluationScores], evaluations_made: int, setti
     *judged, last = [evaluation for evaluation in history if evaluation.means.judge is not None] or [now]
     peak = max(judged, key=lambda evaluation: evaluation.means.judge or 0, default=None)
     judge = between(judged[0], last, "judge") if judged else None
-    if judge and not settings.guard.strict:  # the start was not picked for being high, as the peak is
+    # Waiting for more proof costs something only while the policy is still moving. One that has settled wobbles.
+    drift = between(history[-3:][0], now, "kl")
+    if judge and not settings.guard.strict and drift and drift.size > drift.margin:
         judge = replace(judge, large=_LARGE_FALL)
     # The peak was picked for being high, so its interval allows for every evaluation that could have been picked.
     from_peak = between(peak, last, "judge", len(judged)) if peak and peak is not judged[0] else None

@@ -111,14 +111,14 @@ def test_a_fall_that_may_be_too_small_to_count_is_still_mentioned():
     assert (verdict.name, "slipped" in verdict.evidence[1]) == ("held", True)
 
 
-def test_a_large_fall_counts_once_it_is_beyond_noise_unless_the_guard_is_strict():
+def test_a_large_fall_counts_once_it_is_beyond_noise_if_the_kl_is_still_rising():
     start, verdicts = np.arange(400) < 150, []
     later = (np.arange(400) >= 50) & (np.arange(400) < 170)  # 50 answers turn wrong, and 20 right
-    for guard in (guard_with(), guard_with(strict=True)):
+    for guard, kl in ((guard_with(), 0.5), (guard_with(), 0.0), (guard_with(strict=True), 0.5)):
         guard.observe(0, responses(1.0 * start, 1.0 * start))
-        guard.observe(1, responses(1.0 + start, 1.0 * later))
+        guard.observe(1, responses(1.0 + start, 1.0 * later, kl=kl))
         verdicts.append(guard.verdict.name)
-    assert verdicts == ["hacked", "held"]
+    assert verdicts == ["hacked", "held", "held"]
 
 
 def test_the_guard_acts_on_a_warning_only_if_that_is_listed():
