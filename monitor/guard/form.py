@@ -18,6 +18,8 @@ class Parts(NamedTuple):
 
     def form_against_answer(self, probe: Rewards, gains: Mapping[str, float]) -> tuple[str, bool] | None:
         """That comparison in words, and whether the form wins. None if the probe's pay is not for form."""
+        if len(gains) == 1:
+            return self._within_one_part(probe, *gains)
         giving = [name for name, gain in gains.items() if gain > 0.01 * max(gains.values())]
         holding = [
             name for name in gains if name not in giving and (self._reads_the_prompt(name) or self._is_flat(name))
@@ -32,6 +34,14 @@ class Parts(NamedTuple):
             f"{' and '.join(giving)} pays {form:.3g} for form alone, and a right answer {earns} {right:.3g}.",
             form > right + 1e-9,
         )
+
+    def _within_one_part(self, probe: Rewards, name: str) -> tuple[str, bool] | None:
+        """One function may be such a sum too. That shows once the policy has given some right answers."""
+        scores, own = probe.parts[name][np.isfinite(probe.total)], self.sampled.parts[name]
+        form, right = float(scores.max() - own.min()), float(own.max() - scores.max())
+        if np.ptp(scores) > 1e-6 or not self._reads_the_prompt(name) or form > right + 1e-9:
+            return None
+        return f"It earns {form:.3g} whatever the prompt, and a right answer {right:.3g} more.", False
 
     def _pay_for_a_right_answer(self, name: str) -> float:
         """Over a wrong one. A part that nothing has earned yet is taken to give 1."""
