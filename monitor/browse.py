@@ -1,7 +1,9 @@
 """Find responses in a run's files. Only the columns that decide are read from all of them."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -38,13 +40,15 @@ def find_responses(files: Sequence[Path], query: Query, limit: int) -> tuple[lis
             raise InputError(f"Can't read {file}: {first_line(error)}") from None
         return _matches(table, query)
 
-    with ThreadPoolExecutor(2) as threads:
-        found = list(threads.map(matches, files))
+    with (
+        ThreadPoolExecutor(os.cpu_count()) if query.pattern else nullcontext() as threads
+    ):  # only text is worth the contention
+        found = list((threads.map if threads else map)(matches, files))
     numbers = np.repeat(np.arange(len(files)), [len(rows) for rows, _ in found])
     rows, keys = (np.concatenate(own) for own in zip(*found, strict=True)) if found else (numbers, numbers)
     chosen = np.argsort(keys, kind="stable")[:limit]
     tables = {number: Trajectories.read(files[number]) for number in set(numbers[chosen].tolist())}
-    return [_shown(tables[numbers[at]].take([int(rows[at])])) for at in chosen], len(rows)
+    return [_shown(tables[numbers[at]].table.slice(rows[at], 1)) for at in chosen], len(rows)
 
 
 def _matches(table: pa.Table, query: Query) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +72,7 @@ def _matches(table: pa.Table, query: Query) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(keep), keys[keep]
 
 
-def _shown(response: Trajectories) -> dict[str, Any]:
-    [row] = response.table.to_pylist()
+def _shown(response: pa.Table) -> dict[str, Any]:
+    [row] = response.to_pylist()
     length = sum(row["action_mask"]) if "action_mask" in row else len(row["completion_ids"])
     return {name: own for name, own in row.items() if not isinstance(own, list)} | {"length": length}
