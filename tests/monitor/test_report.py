@@ -38,7 +38,7 @@ def test_in_a_browser_the_page_shows_its_plots_and_what_a_model_wrote_stays_text
         assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 300)") == [True] * 6
 
         browser.find_element("css selector", "#run-1 summary").click()
-        _, before, after = browser.find_elements("css selector", "#run-1 tr:nth-child(2) .text")
+        _, before, after = browser.find_elements("css selector", "#run-1 .answers:not(.top) tr:nth-child(2) .text")
         assert after.text == f"{MARKUP}\\u202e"
         assert (before.location["y"], before.location["x"] < after.location["x"]) == (after.location["y"], True)
         assert (browser.title, browser.find_elements("css selector", "script, i")) == (
