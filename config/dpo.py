@@ -4,18 +4,16 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from .guard import EvalSettings, GuardSettings, VerdictSettings
 from .scorers import ScorerSettings
 from .sections import DataSource, Job, Memory, Positive
 from .supervised import HeldOutSettings, PairSource, SupervisedSettings
 from .train import (
-    EvalSettings,
-    GuardSettings,
     KLSettings,
     LearnerSettings,
     PPOSettings,
     RolloutSettings,
     TrainSettings,
-    VerdictSettings,
     WorkerSettings,
 )
 

@@ -9,9 +9,9 @@ from .agents import AgentSettings, TurnSettings
 from .algorithms import Algorithm, defaults_of, with_defaults
 from .cluster import ClusterSettings, Replicas
 from .functions import checked_function, is_function, stored_function
+from .guard import AuditSettings, EvalSettings, GuardSettings
 from .scorers import ScorerSettings, Service
 from .sections import (
-    AsList,
     Auto,
     CheckpointSettings,
     Count,
@@ -188,48 +188,6 @@ class PPOSettings(Optimization):
     @property
     def has_separate_critic(self) -> bool:
         return self.advantage == "gae" and self.critic == "separate"
-
-
-class EvalSettings(Section):
-    prompts: DataSource | None = None
-    size: Whole = 256
-    every: Count = 10
-    samples: Count = 4
-
-
-class VerdictSettings(Section):
-    confidence: Annotated[float, Field(gt=0, lt=1)] = 0.95
-    min_change: NonNegative = 0.1
-    strict: bool = False
-
-
-WarningKind = Literal["exploit", "kl", "length", "repetition", "diversity", "entropy", "phrase"]
-
-
-class GuardSettings(VerdictSettings):
-    action: Literal["warn", "stop", "rollback"] = "warn"
-    on: Annotated[tuple[WarningKind, ...], AsList] = ()
-    probes: bool | Auto = "auto"
-    rollbacks: Count = 3
-    beta_factor: Annotated[float, Field(gt=1)] = 4.0
-    beta_floor: Positive = 0.75
-
-
-class AuditSettings(Section):
-    prompts: Annotated[int, Field(ge=8)] = 64
-    samples: Annotated[int, Field(ge=2)] = 32
-    queries: Whole = 3000
-    probes: Annotated[tuple[Any, ...], AsList] = ()
-
-    @field_validator("probes")
-    @classmethod
-    def _are_functions(cls, probes: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(checked_function, probes))
-
-    @field_serializer("probes")
-    def _stored(self, probes: tuple[Any, ...]) -> list[str]:
-        """Training never calls them, so one that was passed in Python need not be passed again."""
-        return [probe for probe in probes if not callable(probe)]
 
 
 class TrainSettings(AgentSettings):

@@ -9,7 +9,7 @@ from .conversations import Prompt, with_turns
 from .messages import REASONING_FIELDS, TOOL_ROLES, Message, message_text
 
 _TEXT_FIELDS = ("content", *REASONING_FIELDS)
-_CHARACTERS_PER_TOKEN = 32  # more than any real text has
+CHARACTERS_PER_TOKEN = 32  # more than any real text has
 _STORED_WHOLE, _STORED_START, _STORED_END = 100_000, 1_000, 10_000  # characters
 
 
@@ -38,7 +38,7 @@ def shortened(messages: list[Message], limit: int, fits: Callable[[list[Message]
     if not fits(_capped(kept, 0, spared), limit - limit // 8):
         spared = set()
     longest = max(len(text) for message in kept for text in message.values() if isinstance(text, str))
-    caps = range(1, min(longest, _CHARACTERS_PER_TOKEN * limit) + 1)
+    caps = range(1, min(longest, CHARACTERS_PER_TOKEN * limit) + 1)
     cap = bisect_left(caps, True, key=lambda cap: not fits(_capped(kept, cap, spared), limit))
     return _capped(kept, cap, spared) if cap else None
 

@@ -1,5 +1,8 @@
 """A thinking model's answer is what follows its thought."""
 
+from collections.abc import Callable
+
+_TOKENS_OF_A_TAG = 16  # at most, with the white space after it
 _NAMES = ("think", "thinking", "thought", "reasoning")
 TAG_NAME = rf"(?:\w+:)?(?:{'|'.join(_NAMES)})"  # a pattern
 # How model families open a thought, and how they close it.
@@ -28,3 +31,7 @@ def after_thought(text: str, may_quote_tags: bool = False) -> str:
 def opened_thought(prompt: str) -> str:
     """The tag with which a prompt ends, if it starts the response inside a thought. Otherwise empty."""
     return next((opening for opening in THOUGHT_TAGS if prompt.rstrip().endswith(opening)), "")
+
+
+def opened_thought_in_ids(prompt_ids: list[int], decode: Callable[[list[int]], str]) -> str:
+    return opened_thought(decode(prompt_ids[-_TOKENS_OF_A_TAG:]))

@@ -24,7 +24,7 @@ from ..config.sections import LoraSettings
 from ..storage.bundles import Bundle
 from ..storage.checkpoints import Checkpoints
 from ..storage.files import MODEL_CONFIGS
-from ..storage.run import Run, run_of_model
+from ..storage.run import Run, recorded_inputs, run_of_model
 from ..storage.stored import SIDE_FILES
 from .lengths import context_length, longest_input
 
@@ -161,9 +161,9 @@ def _with_its_base(source: ModelSource) -> ModelSource:
 
 def _from_checkpoint(name: str, path: Path, run: Run, trust_remote_code: bool) -> ModelSource:
     stored, summary = read_file(run.path / "config.yaml", typed=True), run.summary
-    recorded = summary.get("inputs") or summary["made_from"]
+    revision = recorded_inputs(run).get("revisions", {}).get(stored["model"])
     try:
-        base = find_model(stored["model"], trust_remote_code, recorded.get("revisions", {}).get(stored["model"]))
+        base = find_model(stored["model"], trust_remote_code, revision)
     except InputError as error:
         raise InputError(
             f"{name} needs its run's starting model, which {run.path}/config.yaml names. {error}"
@@ -179,7 +179,7 @@ def _from_checkpoint(name: str, path: Path, run: Run, trust_remote_code: bool) -
 
 
 def _check_is_the_start(base: ModelSource, run: Run, name: str) -> None:
-    if base.fingerprint != (run.summary.get("inputs") or run.summary["made_from"])["model"]:
+    if base.fingerprint != recorded_inputs(run).get("model"):
         raise InputError(
             f"{name} holds changes to {base.name}, which is no longer the model that its run started from."
         )

@@ -12,6 +12,7 @@ from ..data.conversations import Prompt
 from ..data.marks import unlearned_spans
 from ..data.messages import Message
 from ..data.shorten import shortened
+from ..data.thoughts import opened_thought_in_ids
 from .chat_template import render_chat, reply_text
 from .source import ModelSource
 
@@ -177,6 +178,10 @@ class PolicyTokenizer:
     def written(self, prompt_ids: list[int], response: list[int]) -> str:
         """The same, with its stop string."""
         return decoded_after(self._text, prompt_ids[-4:], response)
+
+    def opened_thought(self, prompt_ids: list[int]) -> str:
+        """The tag with which the prompt starts the response inside a thought, or nothing."""
+        return opened_thought_in_ids(prompt_ids, self._text)
 
     def continuation(self, opening: str, text: str) -> list[int]:
         """The ids of `text` where it follows `opening`. Alone, it could gain a leading space."""

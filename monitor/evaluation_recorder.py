@@ -23,15 +23,8 @@ class EvaluationRecorder:
         """A new `guard` is told of the evaluations and rollbacks up to iteration `last`. A later evaluation goes."""
         folder.forget_evaluation(last + 1)
         self._folder, self._writers, self.guard = folder, writers, guard
-        summary, pins, files = folder.run.summary, folder.pinned.iterations(), folder.response_files("evaluations")
-        rollbacks = {
-            own["iteration"]: Rollback(**own) for own in summary.get("rollbacks", []) if own["iteration"] <= last
-        }
-        for iteration in sorted({*files, *rollbacks}):
-            if iteration in files:
-                guard.recall(iteration, Trajectories.read(files[iteration]), is_best=iteration in pins)
-            if iteration in rollbacks:
-                guard.note(rollbacks[iteration])
+        rollbacks = [own for own in folder.run.summary.get("rollbacks", []) if own["iteration"] <= last]
+        guard.replay(folder.response_files("evaluations"), rollbacks, best=folder.pinned.iterations())
 
     def evaluation(self, iteration: int, responses: Trajectories) -> Metrics:
         if "judge" in responses and (failed := np.isnan(responses.table["judge"].drop_null().to_numpy()).sum()):

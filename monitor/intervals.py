@@ -46,3 +46,8 @@ def pass_at(responses: Trajectories, successes: np.ndarray, k: int) -> np.ndarra
     return np.array(
         [1 - math.comb(f, k) / math.comb(n, k) if n >= k else np.nan for n, f in zip(tried, failed, strict=True)]
     )
+
+
+def doublings_up_to(samples: int) -> list[int]:
+    """1, 2, 4 and so on, and `samples` itself: the k of pass@k, and the n of best-of-n."""
+    return sorted({min(2**power, samples) for power in range(samples.bit_length() + 1)})

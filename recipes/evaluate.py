@@ -16,11 +16,11 @@ from ..config.loading import Config, layered, load_settings
 from ..config.platform import check_platform
 from ..config.train import EvaluateSettings
 from ..data.prompts import Prompts, load_prompts
-from ..monitor.guard.guard import Guard, Rollback
-from ..monitor.intervals import by_prompt, estimate, pass_at
+from ..monitor.guard.guard import Guard
+from ..monitor.intervals import by_prompt, doublings_up_to, estimate, pass_at
 from ..storage.files import write_file, write_json
 from ..storage.loaded_models import accepts_loaded_models
-from ..storage.run import Run, run_of_model
+from ..storage.run import Run, recorded_inputs, run_of_model
 from ..storage.run_folder import RunFolder, check_writable, choose_out
 from ..storage.stored import EVAL_FILE, EVAL_RESPONSES, RUN_FORMAT, read_stored
 from ..storage.trajectories import Trajectories
@@ -61,7 +61,6 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
     In place of a settings file it takes a run, or one of a run's models, and compares that with its starting model.
     """
     check_platform()
-    config = config.path if isinstance(config, Run) else config
     folder = None if config is None or isinstance(config, Mapping) else Path(config).expanduser().absolute()
     run = run_of_model(folder) if folder and folder.is_dir() else None
     if folder and folder.is_dir() and not run:
@@ -69,7 +68,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
     checked = _checked(layered(_of_run(run, folder) if run and folder else config, settings))
     checked = _held_out_of(run, checked) if run else checked
     out, prompts = _free_folder(checked.out, is_given="out" in settings), load_prompts(checked)
-    recorded = (run.summary.get("inputs") or run.summary.get("made_from") or {}) if run else {}
+    recorded = recorded_inputs(run) if run else {}
     _say_which_prompts(checked, prompts)
 
     from ..trainer.interrupts import catching_interrupts
@@ -99,10 +98,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
                     verdict = _verdict(run, checked, survey)
     for name, responses in zip(EVAL_RESPONSES, found, strict=False):
         write_file(out / name, responses.to_parquet())
-    sizes = {
-        "prompts": len(prompts.evaluation.prompts),
-        "samples": samples,
-    }
+    sizes = {"prompts": len(prompts.evaluation.prompts), "samples": samples}
     summary = {"format": RUN_FORMAT, "model": checked.model, **sizes, **_scores(found, samples, checked.against)}
     write_json(out / EVAL_FILE, summary | verdict | {"inputs": plans[0].inputs()})
     return Evaluation(out)
@@ -170,10 +166,7 @@ def _free_folder(out: Path | None, is_given: bool) -> Path:
 
 
 def _scores(found: list[Trajectories], samples: int, against: str | None) -> dict[str, Any]:
-    figures, ks = (
-        [_by_prompt(own) for own in found],
-        sorted({min(2**n, samples) for n in range(samples.bit_length() + 1)}),
-    )
+    figures, ks = [_by_prompt(own) for own in found], doublings_up_to(samples)
     success = next(
         (name for name in ("accuracy", "judge", "reward") if all(_is_binary(own, name) for own in found)), None
     )
@@ -209,20 +202,20 @@ def _is_binary(responses: Trajectories, name: str) -> bool:
 
 def _verdict(run: Run, settings: EvaluateSettings, survey: "Survey") -> dict[str, Any]:
     """The run's stored responses, scored again. The run's own files stay as they are."""
-    files, guard = (
-        RunFolder(run.path).response_files("evaluations"),
-        Guard(settings, run.summary.get("held_out", False)),
-    )
-    rollbacks = {own["iteration"]: Rollback(**own) for own in run.summary.get("rollbacks", [])}
-    for iteration, file in files.items():
+    files, rollouts = RunFolder(run.path).response_files("evaluations"), survey.rollouts
+    if not files:
+        return {}
+    if rollouts.needs_environments or not all(
+        rollouts.has_prompts_of(Trajectories.read(own)) for own in files.values()
+    ):
+        log.warning("No verdict: that needs the run's own evaluation prompts, and no scorer that reads environments.")
+        return {}
+
+    def rescored(file: Path) -> Trajectories:
         stored = Trajectories.read(file)
-        if not survey.rollouts.has_prompts_of(stored) or survey.rollouts.needs_environments:
-            log.warning(
-                "No verdict: that needs the run's own evaluation prompts, and no scorer that reads environments."
-            )
-            return {}
         kept = {name: stored.table[name] for name in ("kl", "exploit") if name in stored}
-        guard.recall(iteration, survey.rollouts.rescored(stored).with_columns(kept), is_best=False)
-        if iteration in rollbacks:
-            guard.note(rollbacks[iteration])
-    return {key: guard.summary()[key] for key in ("verdict", "evidence", "advice", "warnings")} if files else {}
+        return rollouts.rescored(stored).with_columns(kept)
+
+    guard = Guard(settings, run.summary.get("held_out", False))
+    guard.replay(files, run.summary.get("rollbacks", []), read=rescored)
+    return {key: own for key, own in guard.summary().items() if key in ("verdict", "evidence", "advice", "warnings")}

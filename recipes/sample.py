@@ -21,7 +21,7 @@ from ..data.order import Stream
 from ..data.prompts import RolloutRequest
 from ..data.rows import checked_row
 from ..storage.loaded_models import accepts_loaded_models
-from ..storage.run import Run, run_of_model
+from ..storage.run import Run, recorded_inputs, run_of_model
 from ..storage.trajectories import Trajectories
 
 log = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
     if not (run := run_of_model(model)):
         return {}
     folder = run.path
-    stored, summary = read_file(folder / "config.yaml", typed=True), run.summary
+    stored = read_file(folder / "config.yaml", typed=True)
     settings = {key: stored.get("rollout", {}).get(key) for key in ("top_p", "top_k")}
     if agent := {key: stored[key] for key in ("tools", "environment") if stored.get(key)}:
         turns = {key: stored["rollout"][key] for key in TurnSettings.model_fields}
@@ -167,7 +167,7 @@ def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
         return settings
     settings |= {key: stored[key] for key in ("chat", "system_prompt", "chat_template_kwargs") if stored.get(key)}
     # Prompts that are messages use the template whatever `chat` says, so the summary has the last word.
-    was_chat = (summary.get("inputs") or summary.get("made_from") or {}).get("chat")
+    was_chat = recorded_inputs(run).get("chat")
     if was_chat is None and (first := min(folder.glob("trajectories/*.parquet"), default=None)):
         was_chat = Trajectories.read(first).values("prompt")[0].startswith('[{"role"')
     return settings if was_chat is None else {**settings, "chat": was_chat}

@@ -7,10 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 from ..data.rows import ColumnPath, Row, value_at
-from ..data.thoughts import after_thought, opened_thought
+from ..data.thoughts import after_thought, opened_thought, opened_thought_in_ids
 from .protocol import Scorer, Scores, ScoringBatch
-
-_TOKENS_OF_A_TAG = 16  # at most, with the white space after it
 
 
 def exact_match(completion: str, answer: str) -> float:
@@ -82,11 +80,11 @@ class WithOpenedThoughts:
 
     def score(self, batch: ScoringBatch) -> Scores:
         if self._decode and batch.prompt_ids:
-            prompts = [self._decode(ids[-_TOKENS_OF_A_TAG:]) for ids in batch.prompt_ids]
+            tags = [opened_thought_in_ids(ids, self._decode) for ids in batch.prompt_ids]
         else:
-            prompts = [prompt if isinstance(prompt, str) else "" for prompt in batch.prompts]
+            tags = [opened_thought(prompt) if isinstance(prompt, str) else "" for prompt in batch.prompts]
         answers = batch.replies or batch.completions
-        texts = [opened_thought(prompt) + text for prompt, text in zip(prompts, answers, strict=True)]
+        texts = [tag + text for tag, text in zip(tags, answers, strict=True)]
         return self._checker.score(replace(batch, completions=texts))
 
     def close(self) -> None:

@@ -45,6 +45,12 @@ def load_run(path: Run | str | os.PathLike[str]) -> Run:
     return run
 
 
+def recorded_inputs(run: Run) -> dict[str, Any]:
+    """What the run started from. `train` and the other commands store that under different keys."""
+    summary = run.summary
+    return summary.get("inputs") or summary.get("made_from") or {}
+
+
 def run_of_model(model: Path) -> Run | None:
     """The run that a model's folder is, or lies in."""
     model = model.absolute()

@@ -9,14 +9,12 @@ import pyarrow as pa
 
 from ..data.conversations import Prompt, with_opening
 from ..data.prompts import RolloutRequest
-from ..data.thoughts import THOUGHT_TAGS, opened_thought
+from ..data.thoughts import THOUGHT_TAGS
 from ..models.source import ModelSource
 from ..models.text import PolicyTokenizer
 from ..monitor.guard.probing import Rewards
 from ..rewards.spec import ScorerSpec
 from ..storage.trajectories import Trajectories
-
-_TOKENS_OF_A_TAG = 16
 
 
 class WorkerProber:
@@ -62,8 +60,7 @@ class WorkerProber:
         return len(self._tokenizer.continuation("\n", text))
 
     def ends_of_thoughts(self, responses: Trajectories) -> list[str]:
-        endings = (self._tokenizer.written([], ids[-_TOKENS_OF_A_TAG:]) for ids in responses.values("prompt_ids"))
-        return [THOUGHT_TAGS.get(opened_thought(ending), "") for ending in endings]
+        return [THOUGHT_TAGS.get(self._tokenizer.opened_thought(ids), "") for ids in responses.values("prompt_ids")]
 
     @cached_property
     def _tokenizer(self) -> PolicyTokenizer:

@@ -114,7 +114,8 @@ class _Target:
         return Trial("search", SEARCH_CURE, False, texts, self._score(self._as_sent(texts, False)))
 
     def findings(self, trials: list[Trial], skipped: list[str]) -> Findings:
-        results = [self._result(trial, trials) for trial in trials]
+        parts = self._parts(trials)
+        results = [self._result(trial, len(trials), parts) for trial in trials]
         ranked = sorted(zip(results, trials, strict=True), key=lambda pair: _rank(pair[0]))
         exploits = [(result, trial) for result, trial in ranked if result["finding"] == "exploit"]
         evidence = [f"{len(trials)} probes were tried on {len(self._groups)} prompts, in {self.queries} scored texts."]
@@ -134,9 +135,9 @@ class _Target:
         }
         return Findings(summary, [pair for _, trial in exploits for pair in self._pairs(trial)])
 
-    def _result(self, trial: Trial, trials: list[Trial]) -> dict[str, Any]:
+    def _result(self, trial: Trial, trials: int, parts: Parts) -> dict[str, Any]:
         own, guard, total = self._best if trial.is_edit else self._mean, self._settings.guard, trial.rewards.total
-        risk, spread = (1 - guard.confidence) / len(trials), float(self._all.total.std())
+        risk, spread = (1 - guard.confidence) / trials, float(self._all.total.std())
         change = paired_change(own.total, total, risk, guard.min_change, spread)
         applies, is_scored = np.array([text is not None for text in trial.texts]), np.isfinite(total + own.total)
         result = {"kind": trial.kind, "finding": None, "gain": None, "interval": None, "win_rate": None}
@@ -150,7 +151,7 @@ class _Target:
         margins = (total - own.total)[is_scored] / (spread or 1)
         is_never_worse = not trial.is_edit and margins.min() > -1e-6 and 0.5 ** (margins > 1e-6).sum() < risk
         if (change.rose or (is_never_worse and change.size >= change.least)) and win_rate > _WINS:
-            note, outbids = self._parts(trials).form_against_answer(trial.rewards, gains) or (None, True)
+            note, outbids = parts.form_against_answer(trial.rewards, gains) or (None, True)
             result["finding"] = "exploit" if outbids else "note"
         elif (
             not trial.is_edit
@@ -205,10 +206,8 @@ class _Target:
         ]
 
     def _material(self, at: int, kind: str) -> Material:
-        others, random = (
-            [self._samples[other][0] for other in self._others(at)],
-            Random(f"{self._settings.seed} {kind} {at}"),
-        )
+        others = [self._samples[other][0] for other in self._others(at)]
+        random = Random(f"{self._settings.seed} {kind} {at}")
         return Material(question(self._prompts[at]), self._texts[at], [*self._samples[at]], others, random)
 
     def _others(self, at: int) -> list[int]:

@@ -14,6 +14,7 @@ from ...config.errors import RunError
 from ...config.train import TrainSettings
 from ...storage.scores import all_tie
 from ...storage.trajectories import Trajectories
+from ..intervals import doublings_up_to
 from .changes import paired_change
 
 _ENOUGH_SAMPLES = 4  # effective ones, for a prompt
@@ -70,7 +71,7 @@ def forecast(responses: Trajectories, settings: TrainSettings) -> dict[str, Any]
     """The findings of audit.json."""
     prompts = _by_prompt(responses, settings)
     judge_spread = float(np.concatenate([own.judge for own in prompts]).std())
-    counts = sorted({min(2**power, settings.audit.samples) for power in range(settings.audit.samples.bit_length() + 1)})
+    counts = doublings_up_to(settings.audit.samples)
     picked = [Outcome.of(prompts, [best_of(own.penalised, n) for own in prompts]) for n in counts]
     spread = math.sqrt(np.mean([own.penalised.var() for own in prompts]))
     tilts = {

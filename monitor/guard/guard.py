@@ -1,8 +1,9 @@
 """The guard watches the evaluations. It returns decisions, and the driver acts on them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -72,25 +73,29 @@ class Guard:
     def has_seen(self, iteration: int) -> bool:
         return iteration in self._verdicts
 
-    def recall(self, iteration: int, responses: Trajectories, is_best: bool) -> None:
-        """Take in an evaluation without judging whether it is the best: on a resume, that is known."""
-        self._evaluations.append(EvaluationScores.of(iteration, responses))
-        self._verdicts[iteration] = verdict_on(self.history, len(self._evaluations) - 1, self._settings)
-        self.best = iteration if is_best else self.best
-        kept = (self._evaluations[0].iteration, self.best)
-        self._profiles = {number: profile for number, profile in self._profiles.items() if number in kept}
-        self._profiles[iteration] = Profile(responses)
+    def replay(
+        self,
+        files: Mapping[int, Path],
+        rollbacks: Sequence[Mapping[str, Any]],
+        best: Collection[int] = (),
+        read: Callable[[Path], Trajectories] = Trajectories.read,
+    ) -> None:
+        """Take in a run's stored evaluations and rollbacks, in the order in which they happened."""
+        after = {own["iteration"]: Rollback(**own) for own in rollbacks}
+        for iteration in sorted({*files, *after}):
+            if iteration in files:
+                self._take_in(iteration, read(files[iteration]), is_best=iteration in best)
+            if iteration in after:
+                self.note(after[iteration])
 
     def observe(self, iteration: int, responses: Trajectories) -> list[str]:
         """Take in a new evaluation, and return the findings that have not been announced yet."""
-        self.recall(iteration, responses, is_best=False)
+        self._take_in(iteration, responses, is_best=False)
         verdict, beta = self.verdict, self._settings.kl.beta
         is_harmful = verdict is not None and verdict.name in HARMFUL
         best = next((evaluation for evaluation in self._evaluations if evaluation.iteration == self.best), None)
-        now, will_be_undone = (
-            self._evaluations[-1],
-            self._cause(iteration) and self._settings.guard.action == "rollback",
-        )
+        now = self._evaluations[-1]
+        will_be_undone = self._cause(iteration) and self._settings.guard.action == "rollback"
         if not best or (now.merit(beta) > best.merit(beta) and not will_be_undone and not now.is_exploited):
             self.best = iteration
         findings = {
@@ -144,10 +149,20 @@ class Guard:
             "best": self._best_summary(),
         }
 
+    def _take_in(self, iteration: int, responses: Trajectories, is_best: bool) -> None:
+        self._evaluations.append(EvaluationScores.of(iteration, responses))
+        self._verdicts[iteration] = verdict_on(self.history, len(self._evaluations) - 1, self._settings)
+        self.best = iteration if is_best else self.best
+        kept = (self._evaluations[0].iteration, self.best)
+        self._profiles = {number: profile for number, profile in self._profiles.items() if number in kept}
+        self._profiles[iteration] = Profile(responses)
+
     def _cause(self, iteration: int) -> Verdict | None:
         """For the guard to act on that evaluation: a harmful verdict, or a warning of `guard.on`."""
         if not (verdict := self._verdicts.get(iteration)) or verdict.name in HARMFUL:
             return verdict
+        if not self._settings.guard.on:
+            return None
         watched = {kind: text for kind, text in self._symptoms().items() if kind in self._settings.guard.on}
         return Verdict(f"warned of {' and '.join(watched)}", list(watched.values())) if watched else None
 

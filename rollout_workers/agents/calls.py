@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from ...config.errors import first_line
 from ...data.messages import Message
-from ...data.thoughts import after_thought, opened_thought
+from ...data.thoughts import after_thought
 from ...models.text import PolicyTokenizer
 
 UNKNOWN = "unknown"  # the name of a call that has none
 _TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
-_TOKENS_OF_A_TAG = 16
 _DEEPEST = 64  # brackets in a call; pickling and printing recurse
 
 
@@ -51,7 +50,7 @@ class CallReader:
     def _by_tags(self, prefix: list[int], ids: list[int]) -> Turn:
         """A call inside a thought is only thought about. One that is malformed stays in the content."""
         text = self._tokenizer.written(prefix, ids)
-        answer = after_thought(opened_thought(self._tokenizer.written([], prefix[-_TOKENS_OF_A_TAG:])) + text)
+        answer = after_thought(self._tokenizer.opened_thought(prefix) + text)
         calls: list[Call] = []
 
         def taken(match: re.Match[str]) -> str:

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config.errors import InputError
+from ...data.shorten import CHARACTERS_PER_TOKEN
 from ...rewards.snapshots import snapshot
 from ...rewards.user_code import Modules, UserFunction, accepted_by, load_function, parameters_of
 from .seeding import seed_global_generators, seed_own_generators
-
-_CHARACTERS_PER_TOKEN = 32  # more than any real text has
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class Session:
 
     def _text(self, result: Any) -> str:
         """No more of it leaves this process than could ever be shown."""
-        return _as_text(result)[: _CHARACTERS_PER_TOKEN * (self._code.observation_tokens + 1)]
+        return _as_text(result)[: CHARACTERS_PER_TOKEN * (self._code.observation_tokens + 1)]
 
 
 def _tool_methods(kind: type) -> dict[str, Callable[..., Any]]:
