@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from ..config.errors import InputError, first_line
 from ..storage.trajectories import Trajectories
 
 _compute: Any = pc  # its functions are made at import
+_FILES_AT_ONCE = 32
 
 
 class Query(NamedTuple):
@@ -27,49 +28,54 @@ class Query(NamedTuple):
 
 def find_responses(files: Sequence[Path], query: Query, limit: int) -> tuple[list[dict[str, Any]], int]:
     """The first rows, and how many there are in all. Each has its `length` in place of its per-token columns."""
-    texts = ["prompt", "completion", "opening"] * bool(query.pattern)
-    columns, files = (
-        [query.by] * bool(query.order) + ["prompt_index"] * (query.prompt_index is not None or not query.order) + texts,
-        files[::-1],
-    )
-
-    def matches(file: Path) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            table = pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"Can't read {file}: {first_line(error)}") from None
-        return _matches(table, query)
-
-    with (
-        ThreadPoolExecutor(os.cpu_count()) if query.pattern else nullcontext() as threads
-    ):  # only text is worth the contention
-        found = list((threads.map if threads else map)(matches, files))
-    numbers = np.repeat(np.arange(len(files)), [len(rows) for rows, _ in found])
-    rows, keys = (np.concatenate(own) for own in zip(*found, strict=True)) if found else (numbers, numbers)
-    chosen = np.argsort(keys, kind="stable")[:limit]
-    tables = {number: Trajectories.read(files[number]) for number in set(numbers[chosen].tolist())}
-    return [_shown(tables[numbers[at]].table.slice(rows[at], 1)) for at in chosen], len(rows)
+    if not files:
+        return [], 0
+    files = files[::-1]
+    groups = [files[at : at + _FILES_AT_ONCE] for at in range(0, len(files), _FILES_AT_ONCE)]
+    with ThreadPoolExecutor(os.cpu_count() if query.pattern else 1) as threads:  # only text is worth the contention
+        sizes, keys = map(np.concatenate, zip(*threads.map(partial(_search, query), groups), strict=True))
+    starts, found = np.cumsum(sizes) - sizes, np.flatnonzero(np.isfinite(keys))
+    chosen = found[np.argsort(keys[found], kind="stable")[:limit]]
+    numbers = (np.searchsorted(starts, chosen, side="right") - 1).tolist()
+    tables = {number: Trajectories.read(files[number]).table for number in set(numbers)}
+    rows = (tables[number].slice(at - starts[number], 1) for number, at in zip(numbers, chosen, strict=True))
+    return list(map(_shown, rows)), len(found)
 
 
-def _matches(table: pa.Table, query: Query) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, and what they are sorted by."""
-    keep, keys = np.ones(len(table), bool), np.zeros(len(table))
-    if query.order:
-        if query.by not in table.column_names:
-            return np.empty(0, int), np.empty(0)
+def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]:
+    """How many rows each file has, and what each row is sorted by: NaN if it is not wanted.
+
+    Arrow's own way to numpy would import pandas, which takes longer than going through lists.
+    """
+    columns = [query.by] * bool(query.order) + ["prompt", "completion", "opening"] * bool(query.pattern)
+    tables = [_read(file, [*columns, "prompt_index"]) for file in files]
+    table = pa.concat_tables(tables, promote_options="permissive")
+    keys = np.full(len(table), np.nan if query.order else 0.0)
+    if query.order and query.by in table.column_names:
         keys = np.array(table[query.by].to_pylist(), float) * (-1 if query.order == "best" else 1)
-        keep &= np.isfinite(keys)
     if query.prompt_index is not None:
-        keep &= np.array(table["prompt_index"].to_pylist()) == query.prompt_index
+        keys[np.array(table["prompt_index"].to_pylist()) != query.prompt_index] = np.nan
     if query.pattern:
-        try:
-            texts = (column for column in table.columns if column.type == pa.string())
-            keep &= np.any([_compute.match_substring_regex(column, query.pattern).to_pylist() for column in texts], 0)
-        except pa.ArrowInvalid as error:
-            raise InputError(
-                f"Bad pattern {query.pattern!r}: {first_line(error)}. Put \\ before a special sign."
-            ) from None
-    return np.flatnonzero(keep), keys[keep]
+        keys[~_has_pattern(table, query.pattern)] = np.nan
+    return list(map(len, tables)), keys
+
+
+def _read(file: Path, columns: list[str]) -> pa.Table:
+    """Those of the columns that it has."""
+    try:
+        with pa.OSFile(str(file)) as source:
+            return pq.ParquetFile(source, pre_buffer=False).read(columns, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Can't read {file}: {first_line(error)}") from None
+
+
+def _has_pattern(table: pa.Table, pattern: str) -> np.ndarray:
+    texts = [column for column in table.columns if column.type == pa.string()]
+    try:
+        found = reduce(_compute.or_kleene, (_compute.match_substring_regex(column, pattern) for column in texts))
+    except pa.ArrowInvalid as error:
+        raise InputError(f"Bad pattern {pattern!r}: {first_line(error)}. Put \\ before a special sign.") from None
+    return np.array(found.to_pylist(), bool)
 
 
 def _shown(response: pa.Table) -> dict[str, Any]:

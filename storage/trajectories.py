@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..config.errors import InputError, first_line
-from ..config.train import Penalties
 from .samples import Sample, action_counts
 from .scores import tied_groups
+
+if TYPE_CHECKING:  # `kleash show` has no time to load the settings
+    from ..config.train import Penalties
 
 TRAJECTORY_FORMAT = 1
 
@@ -108,7 +110,7 @@ class Trajectories:
         """One float per response; NaN where there is none."""
         return self.table[column].cast(pa.float64()).to_numpy()
 
-    def penalised_rewards(self, penalties: Penalties) -> np.ndarray:
+    def penalised_rewards(self, penalties: "Penalties") -> np.ndarray:
         """The overlong penalty grows from 0 to 1 over the last tokens before the limit, which is for one turn."""
         rewards = self.numbers("reward") if "reward" in self else np.zeros(len(self))
         rewards = rewards - penalties.missing_eos * (1 - self.numbers("finished"))

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from typer.testing import CliRunner
@@ -71,3 +72,23 @@ def test_hostile_text_stays_text_and_torch_is_never_imported(run, tmp_path):
     assert sum(line.startswith("──") for line in result.stdout.splitlines()) == 1
     assert "torch" not in result.stderr
     assert rows(file)[0]["completion"] == hostile
+
+
+def test_a_search_of_many_files_whose_columns_differ_is_that_of_their_rows(run, tmp_path):
+    random, source, everything = np.random.default_rng(0), trajectories(run).drop_columns(["iteration", "reward"]), []
+    (tmp_path / "summary.json").write_text("{}")
+    (tmp_path / "trajectories").mkdir()
+    for iteration in range(1, 71):
+        own = Trajectories(source).take(random.permutation(48)[: iteration % 4])
+        scores = {"reward": pa.array(random.integers(5, size=len(own)), pa.float64())} if iteration > 9 else {}
+        own = own.with_columns({"iteration": pa.array([iteration] * len(own), pa.int32()), **scores})
+        (tmp_path / "trajectories" / f"{iteration:06d}.parquet").write_bytes(own.to_parquet())
+        everything = own.table.to_pylist() + everything
+
+    def places(found):
+        return [(row["iteration"], row["prompt_index"], row["completion"]) for row in found]
+
+    scored = sorted((row for row in everything if "reward" in row), key=lambda row: row["reward"])
+    assert places(rows(tmp_path, "--worst")) == places(scored)
+    matching = [row for row in everything if "g" in row["prompt"] + row["completion"]]
+    assert places(rows(tmp_path, "--match", "g")) == places(matching) != []
