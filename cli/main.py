@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ import typer
 
 from ..cluster.allocator import tune_this_process
 from ..config.errors import NOT_TEXT, InputError, KleashError, is_text, printable
+from .arguments import file_and_overrides, overrides_of, sweep_arguments
 from .terminal import showing_progress
 
 app = typer.Typer(
@@ -63,7 +63,7 @@ def demo(
 
     options: dict[str, Any] = {"full": full, "agent": agent}
     with showing_progress():
-        result = api.demo(**options, **_overrides(overrides))
+        result = api.demo(**options, **overrides_of(overrides))
     show_agent_demo(result) if isinstance(result, Run) else show_demo(result)
 
 
@@ -106,7 +106,7 @@ def train(
     from .. import api
     from .results import show_run
 
-    config, overrides = _file_and_overrides(settings)
+    config, overrides = file_and_overrides(settings)
     with showing_progress():
         if plan:
             return _show_plan(config, overrides)
@@ -124,7 +124,7 @@ def audit(settings: Settings = None) -> None:
     from .findings import show_audit, show_exploits
     from .results import show_files
 
-    config, overrides = _file_and_overrides(settings)
+    config, overrides = file_and_overrides(settings)
     with showing_progress():
         result = api.audit(config, **overrides)
     show_audit(result.summary)
@@ -148,7 +148,7 @@ def evaluate(
     from .findings import show_evaluation
     from .results import show_files
 
-    config, overrides = _file_and_overrides(settings)
+    config, overrides = file_and_overrides(settings)
     with showing_progress():
         result = api.evaluate(config, **overrides)
     show_evaluation(result.summary)
@@ -189,17 +189,9 @@ def sweep(settings: Settings = None) -> None:
     Example: kleash sweep run.yaml kl.beta=0,0.05,0.5 seed=0,1 out=runs/sweep
     """
     from .. import api
-    from ..config.layers import split_values
     from .results import show_sweep
 
-    config, _ = _file_and_overrides(settings)
-    over = {}
-    for key, _, text in (argument.partition("=") for argument in (settings or [])[config is not None :]):
-        values = [value.strip() for value in split_values(text)]
-        if len(values) > 1 and not all(values):
-            raise InputError(f"{key}={text} has an empty value. Remove the comma, or write null.")
-        over[key] = [_overrides([f"{key}={value}"])[key] for value in values]
-    fixed = {key: over.pop(key)[0] for key in list(over) if len(over[key]) == 1}
+    config, over, fixed = sweep_arguments(settings)
     with showing_progress():
         result = api.sweep(config, over=over, **fixed)
     show_sweep(result)
@@ -232,7 +224,7 @@ def resume(run: RunPath, overrides: Overrides = None) -> None:
     from .results import show_run
 
     with showing_progress():
-        resumed = api.resume(run, **_overrides(overrides))
+        resumed = api.resume(run, **overrides_of(overrides))
     show_run(resumed)
 
 
@@ -305,8 +297,8 @@ def sample(
         seed=seed,
         chat=chat,
         system_prompt=system_prompt,
-        **_overrides([f"chat_template_kwargs={chat_template_kwargs or ''}"]),
-        **_overrides([f"{key}={value}" for key, value in code.items() if value]),
+        **overrides_of([f"chat_template_kwargs={chat_template_kwargs or ''}"]),
+        **overrides_of([f"{key}={value}" for key, value in code.items() if value]),
         row=columns,
         device=device,
         trust_remote_code=trust_remote_code,
@@ -335,27 +327,10 @@ def _run_stage(function: str, arguments: list[str] | None) -> None:
     from .. import api
     from .results import show_run
 
-    config, overrides = _file_and_overrides(arguments)
+    config, overrides = file_and_overrides(arguments)
     with showing_progress():
         run = getattr(api, function)(config, **overrides)
     show_run(run)
-
-
-def _file_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
-    if arguments and ("=" not in arguments[0] or os.path.lexists(arguments[0])):
-        return arguments[0], _overrides(arguments[1:])
-    return None, _overrides(arguments)
-
-
-def _overrides(arguments: list[str] | None) -> dict[str, Any]:
-    from ..config.layers import parse_overrides
-
-    overrides = parse_overrides(arguments or [])
-    if reserved := sorted(
-        overrides.keys() & {"config", "callbacks", "run", "over", "full", "agent"}
-    ):  # the functions' own arguments
-        raise InputError(f"Unknown setting {reserved[0]}. A settings file goes first, with no key.")
-    return overrides
 
 
 def main() -> None:
