@@ -205,6 +205,7 @@ def _verdict(run: Run, settings: EvaluateSettings, survey: "Survey") -> dict[str
     files, rollouts = RunFolder(run.path).response_files("evaluations"), survey.rollouts
     if not files:
         return {}
+    # All are checked before any is scored, since a judge may cost money.
     if rollouts.needs_environments or not all(
         rollouts.has_prompts_of(Trajectories.read(own)) for own in files.values()
     ):
