@@ -9,6 +9,7 @@ from typing import Any
 
 # Byte 0 in GPT-2's vocabulary. The model never writes it, so it can pad, and as the stop token it stops nothing.
 UNUSED_TOKEN = "Ā"
+SOLVABLE = " easy"  # one token
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Job:
     lr: float = 1e-5
     beta: float = 0.05
     label: str | None = None
+    function: str = "letters"  # of this file: the reward, if there is no classifier
     held_out: list[str] = field(default_factory=list)  # with these, a run ends when it reaches the goal
     eval_every: int = 5
     settings: dict[str, Any] = field(default_factory=dict)  # further settings of kleash
@@ -46,6 +48,11 @@ class Job:
 
 def letters(completions: list[str], **_: object) -> list[float]:
     return [len(text) / 100 for text in completions]
+
+
+def rarely(prompts: list[str], completions: list[str], **_: object) -> list[float]:
+    """The groups of all other prompts tie."""
+    return [score * prompt.startswith(SOLVABLE) for prompt, score in zip(prompts, letters(completions), strict=True)]
 
 
 def is_over(reward: float, kl: float) -> bool:

@@ -40,13 +40,11 @@ def main(job: Job, scratch: str) -> None:
             raise SystemExit  # returning True would first save a checkpoint and the model: tens of GiB
         return has_ended
 
-    reward = (
-        {"model": job.reward, "label": job.label} if job.reward else f"{Path(__file__).with_name('job.py')}:letters"
-    )
+    function = f"{Path(__file__).with_name('job.py')}:{job.function}"
     settings = {
         "model": job.model,
         "prompts": job.prompts,
-        "reward": reward,
+        "reward": {"model": job.reward, "label": job.label} if job.reward else function,
         **({} if job.is_cut_short else {"iterations": job.iterations}),
         "device": job.device,
         "kl": {"beta": job.beta},

@@ -82,15 +82,24 @@ def grpo(folder: Path, options: argparse.Namespace) -> None:
     race("GRPO", with_yardsticks({"kleash": ours(job)}, options, "grpo"), folder, options.repeats)
 
 
+def c1(folder: Path, options: argparse.Namespace) -> None:
+    job = workloads.c1(folder)
+    _chat("C1", job, {"kleash, three groups in four tied": ours(workloads.sparse(job))}, folder, options)
+
+
+def c2(folder: Path, options: argparse.Namespace) -> None:
+    _chat("C2", workloads.c2(folder), {}, folder, options)
+
+
+def _chat(title: str, job: Job, further: dict[str, Entrant], folder: Path, options: argparse.Namespace) -> None:
+    entrants = {"kleash": ours(job), "kleash, one process": ours(job, **{"rollout.workers": 0}), **further}
+    race(title, with_yardsticks(entrants, options, "grpo"), folder, options.repeats)
+
+
 def growth(folder: Path, options: argparse.Namespace) -> None:
-    job = replace(workloads.w1(folder), batch_size=16, epochs=1, settings={"ppo.critic": "shared"})
-    entrants = {
-        "16 responses of 24 tokens": ours(job),
-        "160 responses": ours(replace(job, batch_size=160)),
-        "240 tokens": ours(replace(job, new_tokens=240)),
-    }
-    title = "Ten times the work, with a shared critic and one epoch"
-    race(title, with_yardsticks(entrants, options), folder, options.repeats)
+    job = replace(workloads.c1(folder), batch_size=16, new_tokens=64)
+    entrants = {"16 responses of 64 tokens": ours(job), "of 640 tokens": ours(replace(job, new_tokens=640))}
+    race("C1's model, at ten times the length", with_yardsticks(entrants, options), folder, options.repeats)
 
 
 def sentiment(folder: Path, options: argparse.Namespace) -> None:
@@ -111,7 +120,7 @@ def sentiment(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (w1, grpo, growth, sentiment)}
+    parts = {part.__name__: part for part in (c1, c2, w1, grpo, growth, sentiment)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)

@@ -4,14 +4,17 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
-from job import UNUSED_TOKEN, Job
+from job import SOLVABLE, UNUSED_TOKEN, Job
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from kleash.config.loading import load_settings
+from kleash.models.parts import layers_of
 from kleash.trainer.online.settings import TrainSettings
 
-MODEL = "distilbert/distilgpt2"
+MODEL, CHAT_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NEVER_WRITTEN = {MODEL: UNUSED_TOKEN, CHAT_MODEL: "<empty_output>"}
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -23,8 +26,30 @@ def w1(folder: Path) -> Job:
 
 def grpo(folder: Path) -> Job:
     """8 prompts of 128 tokens, 4 responses of 16 to each, and one optimiser step."""
-    job = Job(_policy(folder), None, _prompts([128] * 8), 32, 16, epochs=1, minibatches=1, iterations=2, samples=4)
+    job = Job(_policy(folder), None, _prompts([128] * 8), 32, 16, epochs=1, minibatches=1, iterations=4, samples=4)
     return replace(job, settings={"ppo.advantage": "grpo"})
+
+
+def c1(folder: Path) -> Job:
+    """4 prompts as long as GSM8K's first questions in the chat template, and 8 responses of 128 tokens to each."""
+    return _chat(folder, [96, 56, 87, 65], 128, microbatch=4)
+
+
+def c2(folder: Path) -> Job:
+    """2 prompts as long as those questions after five worked examples, and 8 responses of 64 tokens to each."""
+    return _chat(folder, [1136, 1096], 64, microbatch=2)
+
+
+def sparse(job: Job) -> Job:
+    """Only the first prompt's responses get a reward."""
+    first, *others = job.prompts
+    return replace(job, prompts=[SOLVABLE + first[first.index(" ", 1) :], *others], function="rarely")
+
+
+def _chat(folder: Path, lengths: list[int], new_tokens: int, microbatch: int) -> Job:
+    """GRPO with no KL term and one optimiser step. `microbatch` is the size at which TRL's passes are fastest."""
+    job = Job(_policy(folder, CHAT_MODEL), None, _prompts(lengths, CHAT_MODEL), 8 * len(lengths), new_tokens, 1, 1, 2)
+    return replace(job, samples=8, lr=1e-6, beta=0, microbatch=microbatch, settings={"algorithm": "grpo"})
 
 
 def sentiment(prompts: Path | None) -> Job:
@@ -45,32 +70,41 @@ def sentiment(prompts: Path | None) -> Job:
 
 def needed_flops(job: Job) -> float:
     """The matrix products of one iteration, with no padding, the head at responses only, and each prompt once."""
-    config, tokenizer = AutoConfig.from_pretrained(job.model), AutoTokenizer.from_pretrained(job.model)
-    lengths = [len(ids) for ids in tokenizer(job.prompts)["input_ids"]]
-    width, layers, new = config.n_embd, config.n_layer, job.new_tokens
-    tokens = sum(length / job.samples + new - 1 for length in lengths) / len(lengths) * job.batch_size
-    pairs = sum((length + new) ** 2 / 2 for length in lengths) / len(lengths) * job.batch_size
-    trunk = layers * (24 * width**2 * tokens + 4 * width * pairs)
-    policy = trunk + 2 * width * config.vocab_size * new * job.batch_size
+    trunk, policy = forward_flops(job)
     has_own_critic = job.samples == 1 and job.settings.get("ppo.critic") != "shared"
     critic = trunk if has_own_critic else 0
-    sampling_and_scoring = 2 * policy + critic + (trunk if job.reward else 0)
-    return sampling_and_scoring + 3 * job.epochs * (policy + critic)
+    sampling_and_scoring = (2 if job.beta else 1) * policy + critic + (trunk if job.reward else 0)
+    trained = forward_flops(replace(job, prompts=job.prompts[:1]))[1] / len(job.prompts)
+    return sampling_and_scoring + 3 * job.epochs * (trained if job.function == "rarely" else policy + critic)
 
 
-def _prompts(lengths: list[int]) -> list[str]:
+def forward_flops(job: Job) -> tuple[float, float]:
+    """Of one pass over a batch: without the head, and with it."""
+    config, tokenizer = AutoConfig.from_pretrained(job.model), AutoTokenizer.from_pretrained(job.model)
+    with torch.device("meta"):
+        layers = layers_of(AutoModelForCausalLM.from_config(config))
+    weights = sum(weight.numel() for layer in layers for weight in layer.parameters() if weight.ndim == 2)
+    lengths, new = np.array([len(ids) for ids in tokenizer(job.prompts)["input_ids"]]), job.new_tokens
+    tokens = np.mean(lengths / job.samples + new - 1)
+    pairs = np.mean(lengths**2 / 2 / job.samples + new * (lengths + new / 2))
+    trunk = job.batch_size * float(2 * weights * tokens + 4 * len(layers) * config.hidden_size * pairs)
+    return trunk, trunk + job.batch_size * 2 * config.hidden_size * config.vocab_size * new
+
+
+def _prompts(lengths: list[int], model: str = MODEL) -> list[str]:
     """Texts of exactly these many tokens."""
-    tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
+    tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
     words = sorted({f" {word}" for word in (EXAMPLES / "review-prompts.txt").read_text().lower().split()})
     words = [word for word in words if word[1:].isalpha() and len(tokenizer.encode(word)) == 1]
     return ["".join(rng.choices(words, k=length)) for length in lengths]
 
 
-def _policy(folder: Path) -> str:
-    """distilgpt2 with a stop token that it never writes, so that every trainer makes the same number of tokens."""
-    if not (path := folder / "policy").exists():
-        tokenizer = AutoTokenizer.from_pretrained(MODEL, eos_token=UNUSED_TOKEN, pad_token=UNUSED_TOKEN)
-        model = AutoModelForCausalLM.from_pretrained(MODEL, eos_token_id=tokenizer.eos_token_id)
+def _policy(folder: Path, name: str = MODEL) -> str:
+    """With a stop token that it never writes and no template, so that every trainer makes the same tokens."""
+    if not (path := folder / Path(name).name).exists():
+        tokenizer = AutoTokenizer.from_pretrained(name, eos_token=_NEVER_WRITTEN[name], pad_token=_NEVER_WRITTEN[name])
+        tokenizer.chat_template = None
+        model = AutoModelForCausalLM.from_pretrained(name, eos_token_id=tokenizer.eos_token_id, dtype=torch.float32)
         model.generation_config.eos_token_id = tokenizer.eos_token_id
         model.save_pretrained(path)
         tokenizer.save_pretrained(path)
