@@ -7,11 +7,13 @@ a name that it doesn't know. So `model(..., layout=layout)` is all that it takes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -20,10 +22,13 @@ from .lengths import unscaled_length
 
 BY_LAYOUT = "kleash_by_layout"
 _SURVEY = "kleash_survey"
+_FEW_COPIES = 1024  # in tokens
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 # (query, key, value, scale, sliding window) -> outputs. All tensors are [tokens, heads, width].
 Attend = Callable[[Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+# Takes a layer's module, keys and values; returns those to attend to.
+Cache = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Segments(NamedTuple):
@@ -39,10 +44,16 @@ class Segments(NamedTuple):
     shared: np.ndarray
 
 
+def without_keeping_copies(attend: Attend, segments: Segments) -> Attend:
+    """For a kernel that gives each segment a copy of its shared keys. If those are many, backward makes them again."""
+    if not torch.is_grad_enabled() or segments.shared.sum() <= max(segments.length.sum(), _FEW_COPIES):
+        return attend
+    return partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)  # pyright: ignore[reportReturnType]
+
+
 class AttentionKernels(NamedTuple):
     packed: Callable[[Segments, torch.device], Attend]
-    # One query for each slot of a KV pool. Takes each slot's used tokens, a slot's size, and the most used.
-    pooled: Callable[[Tensor, int, int], Attend]
+    scores: Callable[[Tensor, Tensor], Tensor]  # for decoding: a batched product of queries and keys, in fp32
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,7 @@ class Layout:
 
     attend: Attend
     wanted: Tensor | None = None  # the positions whose outputs are read, if not all
-    # Takes a layer's module, keys and values; returns those to attend to.
-    cache: Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    cache: Cache | None = None
 
 
 def attend_by_layout(

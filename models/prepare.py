@@ -13,9 +13,10 @@ from transformers.activations import NewGELUActivation
 
 from ..config.errors import InputError
 from ..config.sections import LoraSettings
-from .attention import BY_LAYOUT, AttentionShape, attend_by_layout, survey
+from .attention import BY_LAYOUT, AttentionKernels, AttentionShape, attend_by_layout, survey
 from .checks import FastPaths, UnsuitedError, require_close
 from .compute import Compute
+from .cpu.attention import COPYLESS
 from .cpu.last_layer import SkipUnwantedOutputs
 from .cpu.matmul import amd_vectors
 from .cuda.kernels import FLASH
@@ -125,20 +126,22 @@ def _choose_attention(trunk: Trunk, trial: Trial, compute: Compute, paths: FastP
         trunk.kernels, config._attn_implementation = SDPA, BY_LAYOUT
         trial.check()
 
-    def try_flash() -> None:
+    def try_kernels(kernels: AttentionKernels) -> None:
         if not trunk.kernels:
             raise UnsuitedError("it needs shared_prompts")
-        if not compute.uses_bf16:
+        if kernels is FLASH and not compute.uses_bf16:
             raise UnsuitedError("it needs precision=bf16, on an Ampere GPU or a newer one")
         for shape in shapes:
-            check_against_sdpa(FLASH, shape, torch.device(compute.device))
+            check_against_sdpa(kernels, shape, torch.device(compute.device), compute.dtype)
 
     trunk.packs = True
     if not paths.attempt("shared_prompts", try_layout):
         trunk.kernels, config._attn_implementation = None, usual
     trunk.packs = paths.attempt("packing", lambda: trunk.kernels or trial.check())
-    if compute.is_gpu and paths.attempt("flash_attention", try_flash):
-        trunk.kernels = FLASH
+    name, kernels = ("flash_attention", FLASH) if compute.is_gpu else ("copyless_attention", COPYLESS)
+    if (compute.is_gpu or trunk.kernels) and paths.attempt(name, partial(try_kernels, kernels)):
+        trunk.kernels = kernels
+    trunk.holds_prompts = bool(trunk.kernels) and paths.attempt("held_prompts", trial.check_held_prompt)
 
 
 def _shorten_last_layer(trunk: Trunk, trial: Trial, paths: FastPaths) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .attention import AttentionKernels, AttentionShape, Segments
+from .attention import AttentionKernels, AttentionShape, Segments, without_keeping_copies
 from .checks import require_close
 from .compute import to_device
 
@@ -42,8 +42,12 @@ class SdpaPacked:
             )
         self._order = to_device(order, device)  # where each token lies in the groups' outputs, laid end to end
         self._masks: dict[int | None, list[Tensor | None]] = {}
+        self._segments = segments
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        return without_keeping_copies(self._attend, self._segments)(query, key, value, scale, window)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         if window not in self._masks:
             self._masks[window] = [_mask(group, window) for group in self._groups]
         if (repeats := query.shape[1] // key.shape[1]) > 1:
@@ -73,43 +77,30 @@ def _at(states: Tensor, places: Tensor) -> Tensor:
     return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
 
 
-class SdpaPooled:
-    def __init__(self, used: Tensor, slot_tokens: int, longest: int) -> None:
-        self._distance = (used - 1)[:, None, None, None] - torch.arange(longest, device=used.device)
-        self._slot_tokens, self._longest = slot_tokens, longest
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        key, value = (
-            states.unflatten(0, (-1, self._slot_tokens))[: len(query), : self._longest].transpose(1, 2)
-            for states in (key, value)
-        )
-        # The query heads that share a key head stand in for a sequence of queries, so no key is copied.
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        mask = _visible(self._distance, window)
-        return scaled_dot_product_attention(grouped, key, value, mask, scale=scale).flatten(1, 2)
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    return torch.bmm(queries.float(), keys.float())
 
 
-SDPA = AttentionKernels(SdpaPacked, SdpaPooled)
+SDPA = AttentionKernels(SdpaPacked, _scores)
 
 
-def check_against_sdpa(kernels: AttentionKernels, shape: AttentionShape, device: torch.device) -> None:
-    """Compare other kernels in bf16 with these in fp32: outputs and gradients, on random states."""
+def check_against_sdpa(
+    kernels: AttentionKernels, shape: AttentionShape, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Compare other kernels in `dtype` with these in fp32: outputs and gradients, on random states."""
     segments = Segments(*np.array([(0, 150, 0, 0), (150, 7, 0, 140), (157, 1, 0, 140), (158, 34, 158, 0)]).T)
     random, window = torch.Generator().manual_seed(0), 9 if shape.slides else None
     sizes = [(shape.heads, shape.key_width), (shape.key_heads, shape.key_width), (shape.key_heads, shape.value_width)]
     *states, slopes = (
-        torch.randn(3 * 1024, *size, generator=random).to(device, torch.bfloat16)
-        for size in (*sizes, (shape.heads, shape.value_width))
+        torch.randn(192, *size, generator=random).to(device, dtype) for size in (*sizes, (shape.heads, shape.value_width))
     )
-    used = torch.tensor([1024, 1, 300], device=device)  # long enough for a kernel to split the keys
 
     def results(tried: AttentionKernels, dtype: torch.dtype) -> list[Tensor]:
-        query, key, value = (state.to(dtype) for state in states)
-        pooled = tried.pooled(used, 1024, 1024)(query[:3], key, value, None, window)
-        query, key, value = (state[:192].clone().requires_grad_() for state in (query, key, value))
+        query, key, value = (state.to(dtype, copy=True).requires_grad_() for state in states)
         with torch.enable_grad():
             packed = tried.packed(segments, device)(query, key, value, None, window)
-            return [pooled, packed, *torch.autograd.grad(packed, (query, key, value), slopes[:192].to(dtype))]
+            gradients = torch.autograd.grad(packed, (query, key, value), slopes.to(dtype))
+        return [packed, *gradients, tried.scores(query.detach(), key.detach().mT)]
 
-    for fast, plain in zip(results(kernels, torch.bfloat16), results(SDPA, torch.float32), strict=True):
-        require_close(fast, plain, 0.02)
+    for fast, plain in zip(results(kernels, dtype), results(SDPA, torch.float32), strict=True):
+        require_close(fast, plain, 1e-4 if dtype == torch.float32 else 0.02)

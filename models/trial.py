@@ -55,6 +55,12 @@ class Trial:
         require_close(one, another, self._leak_tolerance, "sequences see each other: the outputs")
         require_close(one, self._alone, self.tolerance, "the outputs")
 
+    @torch.no_grad()
+    def check_held_prompt(self) -> None:
+        with self._trunk.holding(self._row.prompt):
+            held = self._trunk.hidden_states(self._trunk.batch([self._row]))
+        require_close(held, self._alone, self.tolerance, "the outputs")
+
     def gradient(self, layer: nn.Module) -> Tensor:
         """Of a made-up loss, by one layer's trained parameters. It leaves no trace on them."""
         with torch.enable_grad():

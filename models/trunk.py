@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..storage.samples import Ids, Sample
-from .attention import AttentionKernels, Layout, Segments, attention_named
+from .attention import AttentionKernels, Cache, Layout, Segments, attention_named
 from .compute import to_device
 from .lengths import longest_packed_row
 from .parts import trunk_of
@@ -52,6 +52,31 @@ class ModelInputs:
         return states.flatten(0, 1).index_select(0, self.outputs)
 
 
+class _HeldPrompt:
+    """The keys and values of all its tokens but the last, at which each response's first output is read."""
+
+    def __init__(self, prompt: np.ndarray) -> None:
+        self.prompt = prompt
+        self._made: dict[nn.Module, list[Tensor]] = {}
+        self._leaves: dict[nn.Module, list[Tensor]] = {}  # the same, cut off from their graph: gradients add up here
+
+    def record(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._made:  # else it is gradient checkpointing's second run
+            self._made[layer] = [key, value]
+            self._leaves[layer] = [part.detach().requires_grad_(part.requires_grad) for part in (key, value)]
+        return key, value
+
+    def after_the_row(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.cat([key, self._leaves[layer][0]]), torch.cat([value, self._leaves[layer][1]])
+
+    def backward(self) -> None:
+        pairs = zip(chain(*self._made.values()), chain(*self._leaves.values()), strict=True)
+        if slopes := {made: leaf.grad for made, leaf in pairs if leaf.grad is not None}:
+            torch.autograd.backward(list(slopes), list(slopes.values()))
+        self._made.clear()  # a checkpointed graph refers to this object, so only the cycle collector would free it
+        self._leaves.clear()
+
+
 class Trunk:
     """A model without its head. It starts on the plain path, with one right-padded row for each sequence.
 
@@ -63,7 +88,9 @@ class Trunk:
         self.module = trunk_of(model)
         self.packs = False  # all sequences lie in one row, and their positions restart
         self.kernels: AttentionKernels | None = None  # attention follows a Layout, so prompts can be shared
+        self.holds_prompts = False  # `holding` can be used
         self.width = 0
+        self._held: _HeldPrompt | None = None
         self._is_mixed = is_mixed
         self._own_attention = self.module.config._attn_implementation
         self._longest_row = longest_packed_row(model.config) or math.inf
@@ -80,12 +107,31 @@ class Trunk:
         return attention_named(self.module.config, self._own_attention)
 
     def batch(self, rows: Sequence[Row]) -> ModelInputs:
-        device = self.module.device
+        if (held := self._held) and all(np.array_equal(row.prompt, held.prompt) for row in rows):
+            return self._inputs(*pack_after_prompt(rows), held.after_the_row)
         fits = self.kernels or sum(len(row.prompt) + len(row.rest) for row in rows) <= self._longest_row
-        arrays, outputs, segments = pack(rows, self.shares_prompts) if self.packs and fits else pad(rows)
+        return self._inputs(*(pack(rows, self.shares_prompts) if self.packs and fits else pad(rows)))
+
+    @contextmanager
+    def holding(self, prompt: np.ndarray) -> Iterator[None]:
+        """Read a prompt once, for all the passes in this block. Their gradients go back through it when that ends."""
+        held = _HeldPrompt(prompt)
+        self.hidden_states(self._inputs(*pack([Row.at_end(prompt[:-1])], False), held.record))
+        self._held = held
+        try:
+            yield
+        finally:
+            self._held = None
+        held.backward()
+
+    def _inputs(
+        self, arrays: dict[str, np.ndarray], outputs: np.ndarray, segments: Segments | None, cache: Cache | None = None
+    ) -> ModelInputs:
+        device = self.module.device
         inputs: dict[str, Any] = {name: to_device(array, device) for name, array in arrays.items()}
         if self.kernels and segments:
-            inputs["layout"] = Layout(self.kernels.packed(segments, device), to_device(np.unique(outputs), device))
+            wanted = to_device(np.unique(outputs), device)
+            inputs["layout"] = Layout(self.kernels.packed(segments, device), wanted, cache)
         return ModelInputs({**inputs, "use_cache": False}, to_device(outputs, device))
 
     def hidden_states(self, batch: ModelInputs) -> Tensor:
@@ -127,26 +173,10 @@ def pack(rows: Sequence[Row], share_prompts: bool) -> tuple[dict[str, np.ndarray
     return arrays, np.concatenate([outputs[number] for number in range(len(rows))]), table
 
 
-def token_costs(samples: Sequence[Sample], share_prompts: bool, together: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """For each run of `together` samples: its tokens, and how many of them it saves by following the run before."""
-    prompts = [sample.prompt.tobytes() for sample in samples]
-    repeats = [False, *(share_prompts and one == other for one, other in pairwise(prompts))]
-    saved = (np.array([len(sample.prompt) for sample in samples]) * repeats).reshape(-1, together)
-    tokens = np.array([sample.tokens for sample in samples]).reshape(-1, together)
-    return tokens.sum(1) - saved[:, 1:].sum(1), saved[:, 0]
-
-
-def microbatches(tokens: Sequence[int] | np.ndarray, budget: int, saved: np.ndarray | None = None) -> Iterator[slice]:
-    """Cut consecutive items into runs of at most `budget` tokens. A longer item runs alone.
-
-    `saved[i]` tokens of item i cost nothing if it runs with the one before.
-    """
-    start = total = 0
-    for index, length in enumerate(tokens):
-        added = length if saved is None or not total else length - saved[index]
-        if total and total + added > budget:
-            yield slice(start, index)
-            start, total, added = index, 0, length
-        total += added
-    if start < len(tokens):
-        yield slice(start, len(tokens))
+def pack_after_prompt(rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], np.ndarray, Segments]:
+    """For rows with one prompt, whose keys will lie after the row's own. Each opens with that prompt's last token."""
+    shared = len(rows[0].prompt) - 1
+    arrays, outputs, table = pack([Row(row.prompt[shared:], row.rest, row.outputs - shared) for row in rows], False)
+    arrays["position_ids"] += shared
+    root = np.full_like(table.root, table.length.sum())
+    return arrays, outputs, table._replace(root=root, shared=table.shared + shared)

@@ -1,14 +1,14 @@
-"""torch's own flash attention and bf16 matrix product.
+"""torch's own flash attention and bf16 matrix products.
 
-The attention kernel is called as an aten operator, because the public `varlen_attn` of torch 2.11 takes neither
-grouped key heads nor a KV pool that is partly full.
+The attention kernel is called as an aten operator, because the public `varlen_attn` of torch 2.11 takes no grouped
+key heads.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import AttentionKernels, Segments
+from ..attention import AttentionKernels, Segments, without_keeping_copies
 from ..compute import to_device
 
 
@@ -27,27 +27,23 @@ class FlashPacked:
             to_device(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (length, shared + length)
         ]
         self._longest = int(length.max()), int((shared + length).max())
-        self._keys = None
+        self._segments, self._keys = segments, None
         if shared.any():
             runs = zip(np.stack([root, start], 1).flat, np.stack([shared, length], 1).flat, strict=True)
             self._keys = to_device(np.concatenate([first + np.arange(count) for first, count in runs]), device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        return without_keeping_copies(self._attend, self._segments)(query, key, value, scale, window)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         query, key, value = (states.bfloat16() for states in (query, key, value))
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         return _flash(query, key, value, self._starts, self._longest, scale, window)
 
 
-class FlashPooled:
-    """Its shapes depend only on the number of rows and on `slot_tokens`, so a CUDA graph can replay it."""
-
-    def __init__(self, used: Tensor, slot_tokens: int, longest: int) -> None:
-        rows = torch.arange(len(used) + 1, dtype=torch.int32, device=used.device)
-        self._starts, self._longest, self._used = [rows, rows * slot_tokens], (1, slot_tokens), used.int()
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        return _flash(query, key, value, self._starts, self._longest, scale, window, self._used)
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    return torch.bmm(queries, keys, out_dtype=torch.float32)
 
 
 def _flash(
@@ -58,14 +54,10 @@ def _flash(
     longest: tuple[int, int],
     scale: float | None,
     window: int | None,
-    used: Tensor | None = None,
 ) -> Tensor:
-    # With one query to a row and neither mask nor window, the kernel takes its route for decoding.
     sliding = {"window_size_left": window - 1, "window_size_right": 0} if window and window < longest[1] else {}
     states = (states.contiguous() for states in (query, key, value))
-    return torch.ops.aten._flash_attention_forward(
-        *states, *starts, *longest, 0.0, used is None, False, scale=scale, seqused_k=used, **sliding
-    )[0]
+    return torch.ops.aten._flash_attention_forward(*states, *starts, *longest, 0.0, True, False, scale=scale, **sliding)[0]
 
 
-FLASH = AttentionKernels(FlashPacked, FlashPooled)
+FLASH = AttentionKernels(FlashPacked, _scores)

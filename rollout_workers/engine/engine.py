@@ -25,37 +25,33 @@ class Runner(Protocol):
     """`prefill` and `decode` return what `sampling.draw` gave at each step: [steps, DRAWN, rows]."""
 
     @property
-    def refills(self) -> bool:
-        """Whether rows can join while others are running."""
+    def page_tokens(self) -> int | None:
+        """None if it has no KV pool. Rows then can't join while others are running."""
         ...
 
     @property
     def most_steps(self) -> int: ...
 
-    def reserve(self, slots: int, slot_tokens: int) -> None:
-        """Get ready for a new batch. No row is running."""
-        ...
-
-    def prefill(self, generations: Sequence[Generation], first_slot: int) -> np.ndarray: ...
+    def prefill(self, generations: Sequence[Generation]) -> np.ndarray: ...
 
     def decode(self, generations: Sequence[Generation], steps: int) -> np.ndarray: ...
 
-    def save(self, slot: int, tokens: int) -> Past | None:
-        """A copy of the slot's first tokens, if `prefill` can go on from one."""
-        ...
-
-    def keep(self, sources: list[int]) -> None:
-        """Slot i goes on with the row that was in slot `sources[i]`. The other rows have ended."""
+    def rest(self) -> None:
+        """No row is running, and no page is held."""
         ...
 
 
 class Engine:
-    def __init__(self, runner: Runner, pool_tokens: int | None = None, past_tokens: int | None = None) -> None:
-        self._runner, self._new_scheduler = runner, partial(Scheduler, pool_tokens, runner.refills, past_tokens)
+    def __init__(self, runner: Runner, pool_tokens: int | None = None) -> None:
+        self._runner, self._new_scheduler = runner, partial(Scheduler, pool_tokens, runner.page_tokens)
         self._scheduler = self._new_scheduler()
 
     def add(self, generation: Generation) -> None:
-        self._scheduler.add(generation)
+        self._scheduler.waiting.append(generation)
+
+    def forget(self, past: Past) -> None:
+        self._scheduler.forget(past)
+        self._rest_if_idle()
 
     @property
     def is_busy(self) -> bool:
@@ -65,22 +61,17 @@ class Engine:
     def step(self) -> list[Generation]:
         """Start waiting generations if there is room, or else continue the running ones. Returns those that ended."""
         scheduler, runner = self._scheduler, self._runner
-        first_slot = len(scheduler.running)
         if generations := scheduler.admit():
-            if first_slot == 0:
-                runner.reserve(scheduler.slots, scheduler.slot_tokens)
-            drawn = runner.prefill(generations, first_slot)
-            for generation in generations:
-                generation.drop_past()
-        elif generations := scheduler.running:
-            drawn = runner.decode(generations, scheduler.steps(runner.most_steps))
+            drawn = runner.prefill(generations)
+        elif scheduler.running:
+            steps = scheduler.steps(runner.most_steps)
+            drawn = runner.decode(generations := scheduler.running, steps)
         else:
             return []
         for generation, steps in zip(generations, drawn.transpose(2, 0, 1).tolist(), strict=True):
             _extend(generation, steps)
-        self._save_pasts()
-        ended, sources = scheduler.retire()
-        runner.keep(sources)
+        ended = scheduler.retire()
+        self._rest_if_idle()
         return ended
 
     def generate(self, waiting: Iterable[Generation]) -> list[Generation]:
@@ -93,16 +84,15 @@ class Engine:
             with counting(lambda: (most - sum(generation.tokens_left for generation in generations), most)):
                 while self.is_busy:
                     self.step()
-        finally:  # after a fault, nothing of this batch may linger in the next
+        except BaseException:  # nothing of this batch may linger in the next
             self._scheduler = self._new_scheduler()
+            self._runner.rest()
+            raise
         return generations
 
-    def _save_pasts(self) -> None:
-        scheduler = self._scheduler
-        for slot, generation in enumerate(scheduler.running):
-            if generation.may_go_on and not generation.tokens_left and scheduler.has_room_to_save(generation):
-                generation.past = self._runner.save(slot, generation.cached_tokens)
-                scheduler.pasts.update(filter(None, [generation.past]))
+    def _rest_if_idle(self) -> None:
+        if not self._scheduler.pages.held:
+            self._runner.rest()
 
 
 def _extend(generation: Generation, drawn: list[list[float]]) -> None:
@@ -120,10 +110,7 @@ def _extend(generation: Generation, drawn: list[list[float]]) -> None:
 
 
 def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, name: str, turns: int = 1) -> Engine:
-    """With the fastest runner whose samples have the log-probs that the learner would give them.
-
-    With several `turns`, half of `pool_tokens` is for what is saved between them.
-    """
+    """With the fastest runner whose samples have the log-probs that the learner would give them."""
     paths, is_bf16 = policy.fast_paths, policy.compute.uses_bf16
 
     def passes(path: str, runner: Callable[[], Runner], tolerance: float) -> bool:
@@ -134,10 +121,9 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
     tolerance = 0.15 if is_bf16 else 1e-3
     if not policy.trunk.kernels:
         paths.off("kv_pool", "it needs shared_prompts")
-    elif passes("kv_pool", lambda: PoolRunner(policy, Sampling(), False), tolerance):
-        replays = policy.compute.is_gpu and passes("cuda_graphs", lambda: PoolRunner(policy, trial, True), tolerance)
-        share = pool_tokens and math.ceil(pool_tokens / min(turns, 2))
-        return Engine(PoolRunner(policy, sampling, replays), share, share)
+    elif passes("kv_pool", lambda: PoolRunner(policy, Sampling(), False, 2), tolerance):
+        replays = policy.compute.is_gpu and passes("cuda_graphs", lambda: PoolRunner(policy, trial, True, 2), tolerance)
+        return Engine(PoolRunner(policy, sampling, replays), pool_tokens)
     if policy.compute.is_gpu:
         paths.off("cuda_graphs", "it needs kv_pool")
     is_sound = passes("plain", lambda: PlainRunner(policy, Sampling()), 0.5 if is_bf16 else tolerance)
@@ -151,10 +137,10 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
 
 
 def _check(runner: Runner, policy: Policy, tolerance: float, goes_on: bool) -> None:
-    """Three slots for five requests of unequal lengths, so that rows also move and are refilled."""
+    """Requests of unequal lengths, so that pages are shared and moved."""
     ids = trial_ids(policy.model, 5).tolist()
-    shapes = [(ids[:1], 2), (ids[1:4], 4), (ids[1:4], 4), (ids[3:], 3), (ids[4:], 2)]
-    engine, start = Engine(runner, pool_tokens=18), partial(Generation, stops=lambda _: False)
+    shapes = [(ids[:1], 2), (ids[1:4], 4), (ids[1:4], 4), (ids[1:], 3), (ids[4:], 2)]
+    engine, start = Engine(runner), partial(Generation, stops=lambda _: False)
     generations = engine.generate(
         start(prefix, np.linspace(0.2, 0.8, size), may_go_on=goes_on) for prefix, size in shapes
     )

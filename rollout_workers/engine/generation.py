@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+
+from .pages import Page
 
 GREEDY = -1.0  # in place of a random number: take the most likely token
 
 
 @dataclass(eq=False)
 class Past:
-    """The keys and values of a sequence's first tokens, saved outside the pool between two turns. It is used once."""
+    """The pages of a sequence's first tokens, held between two turns. It is used once."""
 
     tokens: int
-    layers: dict[Any, Any]  # the runner's own
-
-    def forget(self) -> None:
-        self.tokens, self.layers = 0, {}
+    pages: list[Page]
 
 
 @dataclass(eq=False)
@@ -27,6 +25,8 @@ class Generation:
     stops: Callable[[list[int]], bool]  # whether the newest of the tokens written ends it
     past: Past | None = None  # before it runs, of the turn before; once it has ended, its own, if that was saved
     may_go_on: bool = False  # so its own past is worth saving
+    pages: list[Page] = field(default_factory=list)  # while it runs
+    known: int = 0  # how many of its tokens another generation had put into those, when it started
     # What it has written so far. What a run doesn't have is zero.
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -36,9 +36,8 @@ class Generation:
     stopped: bool = False
 
     @property
-    def kv_tokens(self) -> int:
-        """The most tokens that it can put into the KV cache. The last one written is never read."""
-        return len(self.prefix) + len(self.draws) - 1
+    def tokens(self) -> list[int]:
+        return [*self.prefix, *self.ids]
 
     @property
     def cached_tokens(self) -> int:
@@ -47,11 +46,6 @@ class Generation:
     @property
     def tokens_left(self) -> int:
         return 0 if self.stopped else len(self.draws) - len(self.ids)
-
-    def drop_past(self) -> None:
-        if self.past:
-            self.past.forget()
-        self.past = None
 
     def next_draws(self, count: int) -> np.ndarray:
         return self.draws[len(self.ids) : len(self.ids) + count]

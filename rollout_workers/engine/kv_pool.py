@@ -1,78 +1,91 @@
-"""The KV pool: for each attention layer, one tensor of keys and one of values, cut into equal slots."""
+"""The KV pool: for each attention layer, one tensor of keys and one of values, each [pages, heads, tokens, width]."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...models.attention import Cache
 from ...models.compute import deterministic_algorithms, to_device
-from .generation import Past
+from .pages import Page
 
-Cache = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class KVPool:
-    def __init__(self) -> None:
-        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each tensor is [capacity, heads, width]
-        self._capacity = self._used = self.slot_tokens = 0
+    """Its tensors grow with the pages that are held."""
 
-    def reserve(self, slots: int, slot_tokens: int) -> bool:
-        """Cut the pool anew, while it is empty. Returns whether it had to grow, which moves its tensors."""
-        self._used, self.slot_tokens = slots * slot_tokens, slot_tokens
-        if grows := self._used > self._capacity:
-            self._capacity = self._used
-            self._layers.clear()
-        return grows
+    def __init__(self, page_tokens: int) -> None:
+        self.page_tokens, self.capacity = page_tokens, 0
+        self._layers: dict[nn.Module, list[Tensor]] = {}
+        self._placed: list[Page] = []
 
-    def release(self) -> None:
-        self._capacity = 0
-        self._layers.clear()
+    def release(self, memory_too: bool) -> None:
+        """No page is held any more."""
+        self._placed = []
+        if memory_too:
+            self.capacity, self._layers = 0, {}
 
-    def save(self, slot: int, tokens: int) -> Past:
-        span = slice(slot * self.slot_tokens, slot * self.slot_tokens + tokens)
-        return Past(tokens, {layer: [pool[span].clone() for pool in pair] for layer, pair in self._layers.items()})
+    def arrange(self, pages: Iterable[Page], regions: Sequence[tuple[range, list[Page]]] = ()) -> None:
+        """Give all `pages` a place, and move those of each region into its range. As few as possible move."""
+        self._placed = [page for page in dict.fromkeys([*self._placed, *pages]) if page.holders]
+        moving: dict[Page, int] = {}
+        for places, members in regions:
+            taken = {page.place for page in members}
+            outside = [page for page in members if page.place not in places]
+            moving.update(zip(outside, (place for place in places if place not in taken), strict=False))
+        claimed, others = {-1, *moving.values()}, [page for page in self._placed if page not in moving]
+        taken = claimed | {page.place for page in others}
+        homeless = [page for page in others if page.place in claimed]
+        moving.update(zip(homeless, (place for place in count() if place not in taken), strict=False))
+        self._grow(max([0, *(place + 1 for place in moving.values()), *(places.stop for places, _ in regions)]))
+        self._copy([(page.place, place) for page, place in moving.items() if page.place >= 0])
+        for page, place in moving.items():
+            page.place = place
 
-    def for_prefill(self, sources: Tensor, targets: Tensor, pasts: Sequence[Past]) -> Cache:
-        """Copies positions of the packed row into the pool. Attention goes on reading the row.
+    def addresses(self, pages: Sequence[Page], positions: np.ndarray) -> np.ndarray:
+        """Where these tokens of a sequence lie; [2, positions], of places and of offsets in them."""
+        numbers, offsets = np.divmod(positions, self.page_tokens)
+        return np.stack([np.array([page.place for page in pages])[numbers], offsets])
 
-        The `pasts` are laid after the row's own keys and values, and count as part of it.
-        """
+    def for_prefill(self, sources: Tensor, targets: Tensor, known: Tensor) -> Cache:
+        """Copies positions of the packed row into the pool. Attention reads the row, and after it those `known`."""
 
         def cache(layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            if pasts:
-                key, value = map(torch.cat, zip((key, value), *(past.layers[layer] for past in pasts), strict=True))
-            self._write(layer, targets, key.index_select(0, sources), value.index_select(0, sources))
-            return key, value
+            keys, values = self._write(layer, targets, key.index_select(0, sources), value.index_select(0, sources))
+            return torch.cat([key, keys[known[0], :, known[1]]]), torch.cat([value, values[known[0], :, known[1]]])
 
         return cache
 
-    def for_decoding(self, targets: Tensor) -> Cache:
-        """Adds one token to each row's slot. Attention reads the pool."""
+    def for_decoding(self, targets: Sequence[Tensor]) -> Cache:
+        """Adds one token to each row. Attention reads the pool."""
         return lambda layer, key, value: self._write(layer, targets, key, value)
 
-    def move(self, sources: list[int]) -> None:
-        """Slot i takes over what slot `sources[i]` holds."""
-        moves = np.array([(source, slot) for slot, source in enumerate(sources) if source != slot])
-        if not len(moves):
-            return
-        pools = [
-            pool[: self._used].unflatten(0, (-1, self.slot_tokens)) for pair in self._layers.values() for pool in pair
-        ]
-        old, new = to_device(moves.T, pools[0].device)
-        for pool in pools:
-            _copy_to(pool, new, pool.index_select(0, old))
-
-    def _write(self, layer: nn.Module, targets: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if layer not in self._layers:  # zeros, since even a key that is masked out must be finite
-            self._layers[layer] = tuple(part.new_zeros(self._capacity, *part.shape[1:]) for part in (key, value))  # pyright: ignore[reportArgumentType]
-        keys, values = (pool[: self._used] for pool in self._layers[layer])
-        _copy_to(keys, targets, key)
-        _copy_to(values, targets, value)
+    def _write(
+        self, layer: nn.Module, targets: Tensor | Sequence[Tensor], key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:  # zeros, since even a value that is masked out must be finite
+            self._layers[layer] = [
+                part.new_zeros(self.capacity, part.shape[1], self.page_tokens, part.shape[2]) for part in (key, value)
+            ]
+        keys, values = self._layers[layer]
+        # No target that is read occurs twice, so the usual kernel is deterministic. torch's stand-in would sort them.
+        with deterministic_algorithms(False):
+            keys[targets[0], :, targets[1]], values[targets[0], :, targets[1]] = key, value
         return keys, values
 
+    def _grow(self, pages: int) -> None:
+        """One tensor at a time, so that little more than the new size is ever held."""
+        if pages > self.capacity:
+            self.capacity = pages + max(pages // 8, 16)
+            for pair in self._layers.values():
+                pair[:] = (nn.functional.pad(pool, (0,) * 7 + (self.capacity - len(pool),)) for pool in pair)
 
-def _copy_to(pool: Tensor, targets: Tensor, states: Tensor) -> None:
-    # No target occurs twice, so the usual kernel is deterministic. torch's stand-in for it would sort them first.
-    with deterministic_algorithms(False):
-        pool.index_copy_(0, targets, states)
+    def _copy(self, moves: list[tuple[int, int]]) -> None:
+        pools = [pool for pair in self._layers.values() for pool in pair]
+        if moves and pools:
+            old, new = to_device(np.array(moves).T, pools[0].device)
+            with deterministic_algorithms(False):
+                for pool in pools:
+                    pool.index_copy_(0, new, pool.index_select(0, old))

@@ -41,7 +41,7 @@ class NativeSampler:
     def forget(self, sequences: Iterable[int]) -> None:
         for sequence in sequences:
             if past := self._pasts.pop(sequence, None):
-                past.forget()
+                self._engine.forget(past)
 
     def fast_paths(self) -> FastPaths:
         return self.policy.fast_paths

@@ -18,19 +18,17 @@ from .sampling import draw
 class PlainRunner:
     """Rows leave the batch as they end, but none can join it."""
 
-    refills = False
+    page_tokens = None
     most_steps = 1
 
     def __init__(self, policy: Policy, sampling: Sampling) -> None:
         self._policy, self._sampling, self._device = policy, sampling, policy.model.device
         self._cache: Any = None
         self._mask = torch.empty(0)
+        self._rows: dict[Generation, int] = {}  # of the cache
 
-    def reserve(self, slots: int, slot_tokens: int) -> None:
-        self._cache = None
-
-    def prefill(self, generations: Sequence[Generation], first_slot: int) -> np.ndarray:
-        prefixes = [tuple(generation.prefix) for generation in generations]
+    def prefill(self, generations: Sequence[Generation]) -> np.ndarray:
+        self._cache, prefixes = None, [tuple(generation.tokens) for generation in generations]
         distinct = {prefix: row for row, prefix in enumerate(dict.fromkeys(prefixes))}
         rows = [torch.tensor(prefix) for prefix in distinct]
         ids, self._mask = (
@@ -38,21 +36,21 @@ class PlainRunner:
             for parts in (rows, [torch.ones_like(row) for row in rows])
         )
         logits, hidden = self._forward(ids)
-        self.keep(sources := [distinct[prefix] for prefix in prefixes])
+        self._keep(generations, sources := [distinct[prefix] for prefix in prefixes])
         return self._draw(generations, logits[sources], hidden[sources])
 
     def decode(self, generations: Sequence[Generation], steps: int) -> np.ndarray:
+        self._keep(generations, [self._rows[generation] for generation in generations])
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         ids = to_device(np.array([generation.ids[-1:] for generation in generations]), self._device)
         return self._draw(generations, *self._forward(ids))
 
-    def save(self, slot: int, tokens: int) -> None:
-        """Each turn reads its whole prefix again."""
+    def rest(self) -> None:
+        self._cache, self._rows = None, {}
 
-    def keep(self, sources: list[int]) -> None:
-        if not sources:
-            self._cache = None
-        elif sources != list(range(len(self._mask))):
+    def _keep(self, generations: Sequence[Generation], sources: list[int]) -> None:
+        self._rows = {generation: row for row, generation in enumerate(generations)}
+        if sources != list(range(len(self._mask))):
             self._cache.reorder_cache(torch.tensor(sources, device=self._device))
             self._mask = self._mask[sources]
 

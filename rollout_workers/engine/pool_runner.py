@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,99 +14,91 @@ from ...models.compute import to_device
 from ...models.cuda.graphs import GraphRecorder, Launch
 from ...models.policy import Policy
 from ...models.trunk import ModelInputs, microbatches
-from .generation import Generation, Past
+from .generation import Generation
 from .kv_pool import KVPool
+from .paged_attention import PagedAttention, Reads
+from .pages import PAGE_TOKENS, Page
 from .sampling import DRAWN, draw
 from .scheduler import MAX_ROWS
 
 GPU_STEPS = 16  # between two reads of the device. A row that stops meanwhile runs on, and its extra tokens are dropped
-_GRAPH_ROWS = (16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
+_FEWEST_GRAPH_ROWS = 16
+_KNOWN_TOKENS_PER_TOKEN = 8  # in a pass's budget: a token in the pool takes memory only in attention
 
 
-class _Prefix(NamedTuple):
-    unread: tuple[int, ...]
-    past: Past | None  # of the tokens before those
-
-    @staticmethod
-    def of(generation: Generation) -> "_Prefix":
-        prefix, past = generation.prefix, generation.past
-        return _Prefix(tuple(prefix[past.tokens :]), past) if past and past.tokens else _Prefix(tuple(prefix), None)
-
-    @property
-    def known(self) -> int:
-        return self.past.tokens if self.past else 0
-
-
-_PAST_TOKENS_PER_TOKEN = 8  # in a pass's budget: a past takes memory only in attention, and only for keys and values
+def graph_size(size: int) -> int:
+    """Rounded up, so that few shapes occur and their CUDA graphs are used again; if large, by an eighth at most."""
+    step = 2 ** max(size.bit_length() - (2 if size <= MAX_ROWS else 4), 0)
+    return -(-size // step) * step
 
 
 class PoolRunner:
-    refills = True
-
-    def __init__(self, policy: Policy, sampling: Sampling, uses_graphs: bool) -> None:
+    def __init__(self, policy: Policy, sampling: Sampling, uses_graphs: bool, page_tokens: int = PAGE_TOKENS) -> None:
         assert policy.trunk.kernels
         self._policy, self._sampling, self._kernels = policy, sampling, policy.trunk.kernels
-        self._device, self._pool, self._slots = policy.model.device, KVPool(), 0
-        self._uses_graphs = uses_graphs
+        self._device, self._pool, self.page_tokens = policy.model.device, KVPool(page_tokens), page_tokens
+        self._uses_graphs, self._scratch = uses_graphs, Page()
+        self._graphs: dict[tuple, tuple[Launch, Tensor]] = {}  # by their inputs' shapes; each with its inputs
         self._recorder: GraphRecorder | None = None
-        self._graphs: dict[tuple[int, int], Launch] = {}
-        self.most_steps = GPU_STEPS if policy.compute.is_gpu else 1
-        # All that a decode step reads and writes, apart from the pool. These tensors never move.
+        self._recorded_capacity = 0
+        self.most_steps = min(GPU_STEPS, page_tokens) if policy.compute.is_gpu else 1
+        # These tensors never move.
         zeros = partial(torch.zeros, device=self._device)
-        self._tokens, self._positions = (zeros(MAX_ROWS, dtype=torch.long) for _ in range(2))
         self._step_number = zeros(1, dtype=torch.long)
         self._draws = zeros(self.most_steps, MAX_ROWS, dtype=torch.float64)
         self._drawn = zeros(self.most_steps, DRAWN, MAX_ROWS, dtype=torch.float64)
 
-    def reserve(self, slots: int, slot_tokens: int) -> None:
-        self._slots = slots
-        if self._pool.reserve(slots, slot_tokens) and self._uses_graphs:
-            self._graphs, self._recorder = {}, GraphRecorder()
-
-    def prefill(self, generations: Sequence[Generation], first_slot: int) -> np.ndarray:
-        """Each distinct prefix is computed once, and copied into the slots of all that have it."""
-        users = defaultdict(list)
+    def prefill(self, generations: Sequence[Generation]) -> np.ndarray:
+        """Generations with the same tokens are computed once."""
+        self._pool.arrange(page for generation in generations for page in generation.pages)
+        numbers = defaultdict(list)
         for number, generation in enumerate(generations):
-            users[_Prefix.of(generation)].append(number)
-        prefixes, drawn = list(users), np.empty((1, DRAWN, len(generations)))
-        costs = [len(prefix.unread) + prefix.known // _PAST_TOKENS_PER_TOKEN for prefix in prefixes]
+            numbers[tuple(generation.tokens), generation.past].append(number)
+        groups = [[generations[number] for number in group] for group in numbers.values()]
+        costs = [len(first.tokens) - first.known + first.known // _KNOWN_TOKENS_PER_TOKEN for first, *_ in groups]
+        drawn = []
         for cut in microbatches(costs, self._policy.compute.pass_tokens):
-            numbers = np.concatenate([users[prefix] for prefix in prefixes[cut]])
-            owners = np.repeat(np.arange(len(prefixes[cut])), [len(users[prefix]) for prefix in prefixes[cut]])
-            logits, hidden = self._read(prefixes[cut], owners, first_slot + numbers)
-            uniform = to_device(np.array([generations[number].draws[0] for number in numbers]), self._device)
-            drawn[0][:, numbers] = draw(self._policy, logits, hidden, uniform, self._sampling).cpu().numpy()
-        return drawn
+            uniform = np.concatenate([generation.next_draws(1) for group in groups[cut] for generation in group])
+            logits, hidden = self._read(groups[cut])
+            drawn.append(draw(self._policy, logits, hidden, to_device(uniform, self._device), self._sampling))
+        return torch.cat(drawn, 1).cpu().numpy()[None, :, np.concatenate(list(numbers.values())).argsort()]
 
     def decode(self, generations: Sequence[Generation], steps: int) -> np.ndarray:
-        rows, slot_tokens = len(generations), self._pool.slot_tokens
-        positions = np.array([generation.cached_tokens for generation in generations])
-        load_inputs = partial(self._load_inputs, generations, positions, steps)
-        step = partial(self._decode_step, rows, int(positions.max()) + steps)
-        if self._recorder:  # a graph has a fixed number of rows. The extra ones write into free slots
-            rows = min(next(size for size in _GRAPH_ROWS if size >= rows), self._slots)
-            if (rows, slot_tokens) not in self._graphs:
-                step = partial(self._decode_step, rows, slot_tokens)
-                self._graphs[rows, slot_tokens] = self._recorder.record(step, load_inputs)
-            step = self._graphs[rows, slot_tokens]
-        load_inputs()
+        count = len(generations)
+        # A graph has a fixed number of rows. The extra ones write into a page that no other row reads.
+        extra = graph_size(max(count, _FEWEST_GRAPH_ROWS)) - count if self._uses_graphs else 0
+        rows = [generation.pages for generation in generations]
+        if extra:
+            self._pool.arrange([self._scratch])
+        reads = Reads.arranged(self._pool, rows, graph_size if self._uses_graphs else int)
+        newest = np.array([(generation.ids[-1], generation.cached_tokens) for generation in generations])
+        arrays = [newest, reads.numbers, reads.places]
+        if extra:
+            fillers = 0, 0, self._scratch.place
+            arrays = [np.pad(a, ((0, extra), (0, 0)), constant_values=c) for a, c in zip(arrays, fillers, strict=True)]
+        arrays += reads.shelves
+        shapes = tuple(array.shape for array in arrays)
+        inputs = to_device(np.concatenate([array.ravel() for array in arrays]), self._device)
+        draws = np.stack([generation.next_draws(steps) for generation in generations], 1)
+        self._draws.zero_()[:steps, :count] = to_device(draws, self._device)
+        step = self._replayed(inputs, shapes) if self._uses_graphs else partial(self._decode_step, inputs, shapes)
+        self._step_number.zero_()
         for _ in range(steps):
             step()
-        return self._drawn[:steps, :, : len(generations)].cpu().numpy()
+        return self._drawn[:steps, :, :count].cpu().numpy()
 
-    def save(self, slot: int, tokens: int) -> Past:
-        return self._pool.save(slot, tokens)
+    def rest(self) -> None:
+        """Only graphs need the pool to stay, and scoring can use its memory."""
+        self._pool.release(memory_too=not self._uses_graphs)
+        self._scratch = Page()
 
-    def keep(self, sources: list[int]) -> None:
-        self._pool.move(sources)
-        if not sources and not self._uses_graphs:  # only graphs need it to stay, and scoring can use the memory
-            self._pool.release()
-
-    def _decode_step(self, rows: int, longest: int) -> None:
+    def _decode_step(self, inputs: Tensor, shapes: Sequence[tuple[int, int]]) -> None:
         """Read each row's newest token, and draw the next. Only tensors change from one step to the next."""
-        tokens, positions, slot_tokens = self._tokens[:rows], self._positions[:rows], self._pool.slot_tokens
-        targets = torch.arange(rows, device=self._device) * slot_tokens + positions
-        attend = self._kernels.pooled(positions + 1, slot_tokens, longest)
+        parts = inputs.split([rows * columns for rows, columns in shapes])
+        newest, numbers, places, *shelves = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
+        (tokens, positions), rows = newest.unbind(1), len(newest)
+        targets = places.gather(1, positions[:, None] // self.page_tokens)[:, 0], positions % self.page_tokens
+        attend = PagedAttention(positions, numbers, shelves, self._kernels.scores)
         layout = Layout(attend, cache=self._pool.for_decoding(targets))
         output, hidden = self._policy.run(
             input_ids=tokens[None], position_ids=positions[None], layout=layout, use_cache=False
@@ -120,31 +111,45 @@ class PoolRunner:
         positions += 1
         self._step_number += 1
 
-    def _load_inputs(self, generations: Sequence[Generation], positions: np.ndarray, steps: int) -> None:
-        tokens = np.array([generation.ids[-1] for generation in generations])
-        draws = np.stack([generation.next_draws(steps) for generation in generations], 1)
-        for tensor, array in ((self._tokens, tokens), (self._positions, positions), (self._draws[:steps], draws)):
-            tensor.zero_()[..., : len(generations)] = to_device(array, self._device)
-        self._step_number.zero_()
+    def _replayed(self, inputs: Tensor, shapes: tuple) -> Launch:
+        if not self._recorder or self._recorded_capacity != self._pool.capacity:  # its tensors have moved
+            self._graphs, self._recorder, self._recorded_capacity = {}, GraphRecorder(), self._pool.capacity
+        if shapes not in self._graphs:
+            fixed = inputs.clone()
 
-    def _read(self, prefixes: list[_Prefix], owners: np.ndarray, slots: np.ndarray) -> tuple[Tensor, Tensor]:
-        """`slots[i]` gets the prefix `owners[i]`. Returns the logits and the hidden state at the end of each slot.
+            def load_inputs() -> None:
+                fixed.copy_(inputs)
+                self._step_number.zero_()
 
-        The unread tokens are packed into one row, and each prefix's past stands where a shared prompt would.
+            self._graphs[shapes] = self._recorder.record(partial(self._decode_step, fixed, shapes), load_inputs), fixed
+        launch, its_inputs = self._graphs[shapes]
+        its_inputs.copy_(inputs)
+        return launch
+
+    def _read(self, groups: Sequence[Sequence[Generation]]) -> tuple[Tensor, Tensor]:
+        """Each group has the same tokens. Returns the logits and the hidden state at the end of each generation.
+
+        The tokens that the pool lacks are packed into one row, and those that it has stand where a shared prompt would.
         """
-        lengths, known = np.array([(len(prefix.unread), prefix.known) for prefix in prefixes]).T
+        firsts, address = [group[0] for group in groups], self._pool.addresses
+        known, lengths = np.array([(first.known, len(first.tokens) - first.known) for first in firsts]).T
         starts, roots = lengths.cumsum() - lengths, lengths.sum() + known.cumsum() - known
-        on_device, owner = partial(to_device, device=self._device), np.repeat(owners, (known + lengths)[owners])
-        offsets = np.concatenate([np.arange(size) for size in (known + lengths)[owners]])
-        sources = offsets + np.where(offsets < known[owner], roots[owner], (starts - known)[owner])
-        targets = offsets + np.repeat(slots * self._pool.slot_tokens, (known + lengths)[owners])
-        cache = self._pool.for_prefill(on_device(sources), on_device(targets), [p.past for p in prefixes if p.past])
+        sources, targets = [], []
+        for group, start in zip(groups, starts - known, strict=True):
+            for generation in group:
+                positions = np.arange(generation.known, len(generation.tokens))
+                sources.append(start + positions)
+                targets.append(address(generation.pages, positions))
+        in_pool = [address(first.pages, np.arange(first.known)) for first in firsts]
+        on_device = partial(to_device, device=self._device)
+        cache = self._pool.for_prefill(*(on_device(np.concatenate(part, -1)) for part in (sources, targets, in_pool)))
         ends = on_device(starts + lengths - 1)
         inputs = {
-            "input_ids": on_device(np.concatenate([prefix.unread for prefix in prefixes])[None]),
+            "input_ids": on_device(np.concatenate([first.tokens[first.known :] for first in firsts])[None]),
             "position_ids": on_device((np.arange(lengths.sum()) - np.repeat(starts - known, lengths))[None]),
             "layout": Layout(self._kernels.packed(Segments(starts, lengths, roots, known), self._device), ends, cache),
             "use_cache": False,
         }
         logits, hidden = self._policy.logits(ModelInputs(inputs, ends))
-        return logits.index_select(0, on_device(owners)), hidden.index_select(0, on_device(owners))
+        owners = on_device(np.repeat(np.arange(len(groups)), list(map(len, groups))))
+        return logits.index_select(0, owners), hidden.index_select(0, owners)
