@@ -103,11 +103,19 @@ def plain_head(logits: Tensor, query: HeadQuery) -> HeadOutput:
 
 @dataclass(frozen=True)
 class ChunkedHead:
-    """`plain_head` for a linear layer. Each chunk's gradient is taken at once, so no logits are kept."""
+    """`plain_head` for the logits `scaled(layer(hidden))`. Each chunk's gradient is taken at once, so none are kept."""
 
     layer: nn.Linear
     products: Products
     chunk_logits: int
+    scale: float = 1.0
+    cap: float | None = None  # a soft one, after the scale
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        """From the layer's outputs to the model's logits, in place."""
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def __call__(self, hidden: Tensor, query: HeadQuery) -> HeadOutput:
         chunks = _Chunks(self, hidden, query)
@@ -125,32 +133,41 @@ class _Chunks:
         self.factor, self.multiply = head.products
         self.hidden, self.weight = self.factor(hidden.detach()), self.factor(head.layer.weight.detach())
         self.bias = None if head.layer.bias is None else head.layer.bias.detach().float()
-        self.query, self.actions = query, query.actions
-        # Ranking the tokens for top-p takes several times the logits' memory.
-        self.size = max(head.chunk_logits // len(self.weight) // (1 if query.kept is None else 4), 1)
+        self.head, self.query, self.actions = head, query, query.actions
+        # Ranking the tokens for top-p takes several times the logits' memory, and a cap's slope takes it once more.
+        self.size = max(head.chunk_logits // len(self.weight) // ((1 if query.kept is None else 4) + bool(head.cap)), 1)
         self.logprobs, self.entropies = (torch.empty_like(self.actions, dtype=torch.float32) for _ in range(2))
         self.is_greedy = torch.empty_like(self.actions, dtype=torch.bool) if query.marks_greedy else None
 
-    def distribution(self, at: slice) -> Tensor:
-        distribution = self.query.distribution(self.multiply(self.hidden[at], self.weight, self.bias), at)
+    def distribution(self, at: slice) -> tuple[Tensor, Tensor | None]:
+        """And the logits, if they are capped: the gradient then needs them."""
+        logits = self.head.scaled(self.multiply(self.hidden[at], self.weight, self.bias))
+        distribution = self.query.distribution(logits, at)
         self.logprobs[at] = chosen(distribution, self.actions[at])
         if self.is_greedy is not None:
             self.is_greedy[at] = distribution.argmax(-1) == self.actions[at]
-        return distribution
+        return distribution, logits if self.head.cap else None
 
     def measure(self, span: slice) -> None:
         for at in _even_parts(span, max(self.size // 2, 1)):
             self.distribution(at)
 
-    def logit_gradient(self, at: slice, distribution: Tensor, slopes: Tensor, entropy_bonus: float) -> Tensor:
-        """∂log π(token)/∂logits = onehot − p, and ∂H/∂logits = −p·(log p + H); both over the temperature."""
+    def logit_gradient(
+        self, at: slice, distribution: Tensor, capped: Tensor | None, slopes: Tensor, entropy_bonus: float
+    ) -> Tensor:
+        """∂log π(token)/∂logits = onehot − p, and ∂H/∂logits = −p·(log p + H); both times scale / temperature."""
         probabilities = distribution.exp()
         p_log_p = distribution.mul_(probabilities)
         self.entropies[at] = -p_log_p.nansum(-1)
-        slopes, bonus = slopes[:, None] / self.query.temperature, entropy_bonus / self.query.temperature
+        temperature = self.query.temperature / self.head.scale
+        slopes, bonus = slopes[:, None] / temperature, entropy_bonus / temperature
         gradient = probabilities.mul_(bonus * self.entropies[at, None] - slopes)
         gradient.scatter_add_(1, self.actions[at, None], slopes)
-        return self.factor(gradient.add_(p_log_p.nan_to_num_(), alpha=bonus) if bonus else gradient)
+        if bonus:
+            gradient.add_(p_log_p.nan_to_num_(), alpha=bonus)
+        if capped is not None and self.head.cap:  # tanh′ = 1 − tanh²
+            gradient.addcmul_(gradient, capped.square_(), value=-(self.head.cap**-2))
+        return self.factor(gradient)
 
     def add_weight_gradient(self, total: Tensor | None, at: slice, of_logits: Tensor) -> Tensor:
         """In parts, so that no second tensor of the head's size is made."""
@@ -170,12 +187,12 @@ class _Chunks:
             if len(parts) > 1:  # the loss needs all of these log-probs first, so their logits are made twice
                 self.measure(span)
             for at in parts:
-                distribution = self.distribution(at)
+                distribution, capped = self.distribution(at)
                 if slopes is None:
                     slopes = _slopes(loss, rows, self.logprobs[span], terms)
                 of_logprobs = slopes[at.start - span.start : at.stop - span.start]
-                gradient = self.logit_gradient(at, distribution, of_logprobs, loss.entropy_bonus)
-                del distribution
+                gradient = self.logit_gradient(at, distribution, capped, of_logprobs, loss.entropy_bonus)
+                del distribution, capped
                 yield at, gradient
                 del gradient
 

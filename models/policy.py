@@ -1,6 +1,7 @@
 """A causal language model as a policy. Sampler, reference and learner share its one log-prob function."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from .compute import to_device
 from .critic import value_head
 from .head import ChunkedHead, HeadOutput, HeadQuery, Loss, chunk_logits, plain_head
 from .prepare import Prepared
+from .products import Products
 from .trial import trial_ids
 from .trunk import ModelInputs, Row, microbatches, token_costs
+
+_BELOW_ANY_CAP, _ABOVE_ANY_CAP = 2.0**-20, 2.0**20
 
 
 class Policy(nn.Module):
@@ -24,9 +28,8 @@ class Policy(nn.Module):
         self.model, self.trunk, self.compute = prepared.model, prepared.trunk, prepared.compute
         self.adapters, self.fast_paths = prepared.adapters, prepared.fast_paths
         self.value_head = value_head(self.trunk.width, self.model.device) if has_critic else None
-        self.chunked_head = None
-        if self.fast_paths.attempt("chunked_head", self._check_head_is_linear):
-            self.chunked_head = ChunkedHead(self._head(), prepared.head_products, chunk_logits(self.compute))
+        self.chunked_head: ChunkedHead | None = None
+        self.fast_paths.attempt("chunked_head", lambda: self._fit_chunked_head(prepared.head_products))
 
     def forward(
         self,
@@ -79,18 +82,36 @@ class Policy(nn.Module):
         return self.model.get_output_embeddings()
 
     @torch.no_grad()
-    def _check_head_is_linear(self) -> None:
-        if type(self._head()) is not nn.Linear:
+    def _fit_chunked_head(self, products: Products) -> None:
+        """Measure what the model does before and after its linear layer, with known numbers in that layer's place."""
+        if type(head := self._head()) is not nn.Linear:
             raise UnsuitedError("the LM head is not a plain linear layer")
-        head, usual_forward, device = self._head(), self._head().forward, self.model.device
-        ids = to_device(trial_ids(self.model, 2)[None], device)
-        marked = torch.linspace(-100, 100, 2 * head.out_features, device=device).view(1, 2, -1)
-        head.forward = lambda _: marked.clone()  # logits this large show any cap or scale that is applied to them
+        usual_forward, device = head.forward, self.model.device
+        ids = to_device(trial_ids(self.model, 3)[None], device)
+        marked = torch.linspace(-100, 100, 3 * head.out_features, device=device).view(3, -1)
+        marked[0, :1], marked[1, :1] = _BELOW_ANY_CAP, _ABOVE_ANY_CAP
+        head.forward = lambda _: marked[None].clone()
         try:
-            with self.trunk.own_attention(), self.trunk.autocast():
+            with self.trunk.own_attention(), self.trunk.module.register_forward_hook(_widen), self.trunk.autocast():
                 output, read = self.run(input_ids=ids, use_cache=False)
                 hidden = self.trunk.module(input_ids=ids, use_cache=False).last_hidden_state
         finally:
             head.forward = usual_forward
-        if not torch.equal(read, hidden) or not torch.equal(output.logits.float(), marked):
-            raise UnsuitedError("the model does more to its logits than one linear layer")
+        logits, largest = output.logits[0].float(), hidden.abs().argmax()
+        before, after = float(read.take(largest) / hidden.take(largest)), float(logits[0, 0]) / _BELOW_ANY_CAP
+        if _are_equal(read, before * hidden) and (before == 1 or head.bias is None):
+            for cap in (None, float(logits[1, 0])):
+                fitted = ChunkedHead(head, products, chunk_logits(self.compute), after, cap)
+                if _are_equal(logits, fitted.scaled(marked.clone())):
+                    self.chunked_head = replace(fitted, scale=before * after)
+                    return
+        raise UnsuitedError("the model does more to its logits than one linear layer, a scale and a soft cap")
+
+
+def _widen(_: nn.Module, __: Any, output: Any) -> None:
+    """So that a scale is not measured through bf16's rounding."""
+    output.last_hidden_state = output.last_hidden_state.float()
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one.float(), other, rtol=1e-5, atol=0)

@@ -12,6 +12,9 @@ from kleash.models.compute import Compute, computing
 from kleash.models.cpu.tied_head import add_embedding_gradients_in_place
 from kleash.models.frozen import load_frozen
 from kleash.models.head import ChunkedHead, HeadQuery, Loss, log_distribution, plain_head
+from kleash.models.loading import load_model
+from kleash.models.policy import Policy
+from kleash.models.prepare import prepare
 from kleash.models.products import FP32
 from kleash.models.source import find_model
 from kleash.models.trunk import microbatches
@@ -27,6 +30,7 @@ RESPONSES = random_sequences(1, [7, 1, 20, 7, 4, 1, 2, 3])
 SAMPLES = samples_of(PROMPTS, RESPONSES)
 STARTS, COUNTS = action_starts(SAMPLES), action_counts(SAMPLES)
 SLOPES = torch.linspace(-1, 1, STARTS[-1])
+LATENT_ATTENTION = {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8}
 
 
 def per_token(rows, logprobs):
@@ -48,19 +52,52 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_shared_prompts_and_a_chunked_head_change_no_log_prob_or_gradient(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 200)
-    policy, plain = load_policy(save_causal(tmp_path, family)), AutoModelForCausalLM.from_pretrained(tmp_path)
-    paths = policy.fast_paths
-    assert paths["shared_prompts"] == paths.get("short_last_layer") == "on" or family in ("bloom", "opt", "gemma2")
-    assert (policy.chunked_head is None) == (family == "gemma2")
+def assert_log_probs_and_gradients_are_plain(policy, plain):
     output, _ = policy(SAMPLES, 0.7, Loss(per_token))
     output.loss.backward()
     expected = torch.cat([plain_log_probs(plain, *pair, 0.7) for pair in zip(PROMPTS, RESPONSES, strict=True)])
     (SLOPES * expected.exp()).sum().backward()
     torch.testing.assert_close(output.logprobs, expected.detach(), atol=1e-4, rtol=0)
     torch.testing.assert_close(gradients(policy.model), gradients(plain), atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shared_prompts_and_a_chunked_head_change_no_log_prob_or_gradient(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 200)
+    policy, plain = load_policy(save_causal(tmp_path, family)), AutoModelForCausalLM.from_pretrained(tmp_path)
+    paths = policy.fast_paths
+    assert paths["shared_prompts"] == paths.get("short_last_layer") == "on" or family in ("bloom", "opt", "gemma2")
+    assert paths["chunked_head"] == "on"
+    assert_log_probs_and_gradients_are_plain(policy, plain)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "scale", "cap"),
+    [
+        ("llama", {}, 1, None),
+        ("granite", {"logits_scaling": 6.0}, 1 / 6, None),
+        ("cohere", {"logit_scale": 0.3}, 0.3, None),
+        ("minicpm3", {"dim_model_base": 10, **LATENT_ATTENTION}, 10 / 32, None),  # it scales the head's input
+        ("gemma2", {}, 1, 3),
+    ],
+)
+def test_the_chunked_head_measures_a_models_scale_and_cap_in_either_precision(tmp_path, family, options, scale, cap):
+    policy = load_policy(save_causal(tmp_path, family, **options))
+    for found in (policy.chunked_head, load_policy(tmp_path, Compute(precision="bf16")).chunked_head):
+        assert (found.scale, found.cap) == pytest.approx((scale, cap))
+    assert_log_probs_and_gradients_are_plain(policy, AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda logits: logits.clamp(-30, 30), lambda logits: logits[..., :-1], lambda logits: logits - logits.mean()],
+    ids=["hard cap", "fewer tokens", "shift"],
+)
+def test_a_model_that_does_anything_else_to_its_logits_keeps_the_plain_head(tiny, change):
+    model = load_model(find_model(str(tiny)))
+    model.lm_head.register_forward_hook(lambda _, __, logits: change(logits))
+    policy = Policy(prepare(model, Compute()))
+    assert (policy.chunked_head, "does more to its logits" in policy.fast_paths["chunked_head"]) == (None, True)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom"])
@@ -78,22 +115,23 @@ def test_context_is_read_but_has_no_log_prob_or_gradient_of_its_own(tmp_path, fa
     torch.testing.assert_close(gradients(policy.model), gradients(plain), atol=2e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("bonus", [0, 0.3])
+@pytest.mark.parametrize(("bonus", "scale", "cap"), [(0, 1, None), (0.3, 1, None), (0.3, 0.4, None), (0.3, 3, 2)])
 @pytest.mark.parametrize(("of", "together"), [(per_token, 1), (per_response, 1), (per_pair, 2)])
 @pytest.mark.parametrize("chunk_tokens", [1, 10, 27, 100])
 def test_the_chunked_head_equals_the_plain_one_and_makes_few_logits_at_once(
-    monkeypatch, bonus, of, together, chunk_tokens
+    monkeypatch, bonus, scale, cap, of, together, chunk_tokens
 ):
     torch.manual_seed(0)
     layer, hidden = nn.Linear(8, 150), torch.randn(len(SLOPES), 8, requires_grad=True)
     tokens, loss, sizes = torch.randint(150, SLOPES.shape), Loss(of, together, bonus), []
     tokens[::2] = layer(hidden).argmax(-1)[::2]
-    chunked = ChunkedHead(layer, FP32, 150 * chunk_tokens)
+    chunked = ChunkedHead(layer, FP32, 150 * chunk_tokens * (2 if cap else 1), scale, cap)
+    logits = cap * torch.tanh(scale * layer(hidden) / cap) if cap else scale * layer(hidden)
 
     def with_gradients(output):
         return tuple(output), torch.autograd.grad(3 * output.loss, [hidden, *layer.parameters()])
 
-    plain = with_gradients(plain_head(layer(hidden), HeadQuery(tokens, COUNTS, 0.7, loss, True)))
+    plain = with_gradients(plain_head(logits, HeadQuery(tokens, COUNTS, 0.7, loss, True)))
     monkeypatch.setattr(
         head, "log_distribution", lambda *given: sizes.append(len(given[0])) or log_distribution(*given)
     )
