@@ -75,7 +75,7 @@ class TrainEngine:
         return prepared
 
     def add_model(self, name: str, model: nn.Module) -> None:
-        self.models[name] = self._parallel.wrap(model, self._compute.device)
+        self.models[name] = self._parallel.wrap(model, self._compute)
 
     def add_optimizer(self, name: str, part: nn.Module, lr: float | None = None) -> None:
         """For a part of a model that has been added. Each optimiser clips its own gradient, and has its own files."""

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers.pytorch_utils import Conv1D
 
+from ..models.compute import Compute
+from ..models.experts import expert_weights
 from ..models.parts import layers_of
 from ..models.trunk import microbatches
 
@@ -30,19 +34,14 @@ class DataParallel:
     def is_sharded(self) -> bool:
         return self.fsdp and self.world_size > 1
 
-    def wrap(self, model: nn.Module, device: str) -> nn.Module:
+    def wrap(self, model: nn.Module, compute: Compute) -> nn.Module:
         """What to call in place of `model`. Its gradients come out as the mean over the ranks."""
         if self.world_size == 1:
             return model
         if not self.fsdp:  # an expert that no token reaches has no gradient
             options: Any = {"find_unused_parameters": True, "gradient_as_bucket_view": True, "init_sync": False}
             return DistributedDataParallel(model, broadcast_buffers=False, **options)
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = init_device_mesh(device, (self.world_size,))
-        for part in (*layers_of(model), model):
-            fully_shard(part, mesh=mesh, reshard_after_forward=True)
+        _shard(model, compute, self.world_size)
         return model
 
     def microbatches(self, tokens: np.ndarray, saved: np.ndarray, budget: int, together: int) -> Iterator[Microbatch]:
@@ -67,6 +66,35 @@ class DataParallel:
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+
+def _shard(model: nn.Module, compute: Compute, world_size: int) -> None:
+    """Each layer gathers, in the run's precision, only the matrices that autocast would round anyway.
+
+    All else is gathered once for the whole pass, as it is: embeddings, heads, and the layers' norms and biases.
+    So sharding rounds nothing more than one learner does. Gradients are reduced in fp32.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    options: Any = {"mesh": init_device_mesh(compute.device, (world_size,)), "reshard_after_forward": True}
+    mixed = MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    layers, sharded = layers_of(model), set()
+    for layer in layers:
+        exact = set(layer.parameters()) - _matrices(layer)
+        fully_shard(layer, mp_policy=mixed, ignored_params=exact, **options)
+        sharded |= set(layer.parameters()) - exact
+    # FSDP doesn't look into a sharded layer, so it is shown another way to what the layers have left.
+    model.inside_layers = nn.ModuleList(part for layer in layers for part in layer.children())
+    fully_shard(model, ignored_params=sharded, **options)
+    del model.inside_layers
+
+
+def _matrices(layer: nn.Module) -> set[Any]:
+    """And the layer's own parameters, if it has any: only its parts can be left to the model."""
+    linear = (part.weight for part in layer.modules() if isinstance(part, nn.Linear | Conv1D))
+    experts = (weight for part in layer.modules() for weight in expert_weights(part).values())
+    return {*linear, *experts, *layer.parameters(recurse=False)}
 
 
 def balanced(tokens: np.ndarray, count: int) -> list[slice]:

@@ -19,6 +19,7 @@ from .compute import Compute
 from .cpu.last_layer import SkipUnwantedOutputs
 from .cpu.matmul import amd_vectors
 from .cuda.kernels import FLASH
+from .experts import multiply_experts_in_bf16
 from .lora import Adapters, add_adapters
 from .parts import is_classifier, layers_of, text_layers_of
 from .products import BF16, FP32, ROUNDED_FP32, Products, check_product, sum_in_fp32, use_fastest_products
@@ -43,9 +44,9 @@ class Use:
     reads_token_types: bool = False  # a classifier then runs its own forward pass
 
     def dtype(self, compute: Compute) -> torch.dtype:
-        """What to load it in. FSDP wants one dtype in a layer, so there even LoRA's frozen weights are fp32."""
+        """What to load it in."""
         has_adapters = self.lora is not None and self.lora.rank is not None
-        return torch.float32 if self.is_trained and (self.is_sharded or not has_adapters) else compute.dtype
+        return torch.float32 if self.is_trained and not has_adapters else compute.dtype
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ def prepare(model: PreTrainedModel, compute: Compute, use: Use = Use()) -> Prepa
     paths, is_mixed = FastPaths(), use.is_trained and compute.uses_bf16
 
     _fuse_gelu(model)
+    if is_mixed:
+        multiply_experts_in_bf16(model)
     has_onednn = compute.device == "cpu" and amd_vectors() and not (compute.uses_bf16 or compute.compiles)
     if has_onednn and paths.attempt("onednn", partial(check_product, FP32, model.device)):
         use_fastest_products(model)

@@ -1,5 +1,6 @@
 """Two learners do the maths of one."""
 
+import re
 from dataclasses import asdict
 from itertools import product
 
@@ -14,7 +15,7 @@ from kleash.learner.reward_model import RewardModelTraining
 from kleash.learner.sft import SFT
 from kleash.learner.supervised import SupervisedSpec
 from kleash.models.source import find_model
-from support.learners import as_one_of, as_sides, gradients_and_update, made_up_batch, state_bytes
+from support.learners import as_one_of, as_sides, dtypes_in_use, gradients_and_update, made_up_batch, state_bytes
 from support.models import save_bert, save_causal
 from support.ranks import on_two_ranks
 from support.runs import changed, plan_of
@@ -49,7 +50,12 @@ SUPERVISED = {
     "sft": [Demonstration(prompt, good) for prompt, good, _ in TEXTS],
     **{"reward model": PAIRS, "untied head, one pair": PAIRS[:1], "encoder": PAIRS, "dpo": PAIRS},
 }
-QUICK = {"plain", "lora", "one learner has no rows", "shared critic", "gspo", "sft", "reward model", "dpo"}
+IN_BF16 = {  # each has its settings, and its model
+    "bf16": ({}, "gpt2", {}),
+    "bf16 lora": ({**CASES["lora"][0], "ppo.critic": "shared"}, "qwen3", {}),
+    "bf16 experts": ({"ppo.critic": "shared"}, "mixtral", {"num_key_value_heads": 2, "num_local_experts": 2}),
+}
+QUICK = {*IN_BF16, "plain", "lora", "one learner has no rows", "shared critic", "gspo", "sft", "reward model", "dpo"}
 
 
 def each_of(cases):
@@ -79,25 +85,32 @@ def results(request, task, tmp_path_factory):
     for name, objective in zip(SUPERVISED, tasks, strict=True):
         samples = [sample for row in SUPERVISED[name] for sample in objective.encoder()(row)[0]]
         work[name] = SupervisedSpec(engine, objective), as_sides(samples) if name == "dpo" else samples
+    for name, (changes, family, options) in IN_BF16.items():
+        folder = save_causal(tmp_path_factory.mktemp(family), family, **options)
+        # Each response runs alone, so that one learner rounds the same sums as two.
+        plan = plan_of(changed(task, BASE), changes | {"model": str(folder), "learner.microbatch_tokens": 1})
+        work[name] = plan.learner, made_up_batch(UNEVEN)
     work = {name: job for name, job in work.items() if name in selected}
+
+    def result(name, *place):
+        learner = as_one_of(work[name][0], *place, "bf16" if name in IN_BF16 else "fp32")
+        seen = dtypes_in_use(learner)
+        return *gradients_and_update(learner, work[name][1]), seen
+
+    runs = [(name, shards) for name, shards in product(work, (False, True)) if shards or name not in IN_BF16]
     ranks = on_two_ranks(
-        lambda rank: {
-            (name, shards): gradients_and_update(as_one_of(work[name][0], rank, 2, shards), work[name][1])
-            for name, shards in product(work, (False, True))
-        },
+        lambda rank: {(name, shards): result(name, rank, 2, shards) for name, shards in runs},
         tmp_path_factory.mktemp("ranks"),
     )
-    return ranks, {
-        name: gradients_and_update(as_one_of(spec, 0, 1, False), batch) for name, (spec, batch) in work.items()
-    }
+    return ranks, {name: result(name, 0, 1, False) for name in work}
 
 
 @pytest.mark.parametrize("shards", [False, True], ids=["replicated", "sharded"])
 @each_of(CASES)
 def test_two_learners_have_the_gradients_steps_and_weights_of_one(results, case, shards):
     ranks, alone = results
-    expected_gradients, expected, expected_weights = alone[case]
-    for gradients, update, weights in (rank[case, shards] for rank in ranks):
+    expected_gradients, expected, expected_weights, _ = alone[case]
+    for gradients, update, weights, _ in (rank[case, shards] for rank in ranks):
         torch.testing.assert_close(gradients, expected_gradients, atol=2e-6, rtol=1e-4)
         assert list(map(figures, update.steps)) == [
             pytest.approx(figures(step), rel=1e-3, abs=1e-5) for step in expected.steps
@@ -109,11 +122,24 @@ def test_two_learners_have_the_gradients_steps_and_weights_of_one(results, case,
 @each_of(SUPERVISED)
 def test_two_learners_do_the_supervised_step_of_one(results, case, shards):
     ranks, alone = results
-    expected_gradients, expected, expected_weights = alone[case]
-    for gradients, metrics, weights in (rank[case, shards] for rank in ranks):
+    expected_gradients, expected, expected_weights, _ = alone[case]
+    for gradients, metrics, weights, _ in (rank[case, shards] for rank in ranks):
         torch.testing.assert_close(gradients, expected_gradients, atol=2e-6, rtol=1e-4)
         assert metrics == pytest.approx(expected, rel=1e-4)
         torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)
+
+
+@each_of(IN_BF16)
+def test_sharded_learners_gather_matrices_in_bf16_and_round_nothing_that_one_learner_does_not(results, case):
+    ranks, alone = results
+    expected_gradients, expected, _, held_alone = alone[case]
+    matrices = {name for name in held_alone if re.search(r"(attn|mlp)\..*(proj|attn|fc)(\..*weight)?$", name)}
+    assert matrices
+    for gradients, update, weights, held in (rank[case, True] for rank in ranks):
+        assert held == held_alone | dict.fromkeys(matrices, torch.bfloat16)
+        torch.testing.assert_close(gradients, expected_gradients, atol=2e-6, rtol=1e-4)
+        assert figures(update.steps[0]) == pytest.approx(figures(expected.steps[0]), rel=1e-4, abs=1e-6)
+        assert {tensor.dtype for tensor in (*gradients.values(), *weights.values())} == {torch.float32}
 
 
 def test_the_cases_clip_and_leave_their_epochs_early(results):

@@ -1,6 +1,7 @@
 """Batches for a learner, and what it makes of them."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,8 +34,9 @@ def as_sides(samples):
     return [Side(**vars(sample), ref_logprob=-3.0 * len(sample.actions)) for sample in samples]
 
 
-def as_one_of(spec, rank, size, shards):
-    return replace(spec, engine=replace(spec.engine, parallel=DataParallel(rank, size, shards))).build(Compute())
+def as_one_of(spec, rank, size, shards, precision="fp32"):
+    engine = replace(spec.engine, parallel=DataParallel(rank, size, shards))
+    return replace(spec, engine=engine).build(Compute(precision=precision))
 
 
 def parameters_of(learner):
@@ -44,6 +46,19 @@ def parameters_of(learner):
         for role, optimizer in optimizers
         for name, tensor in trainable(optimizer.model).items()
     }
+
+
+def dtypes_in_use(learner):
+    """Is filled in with each parameter's dtype, as its module finds it in a forward pass."""
+    seen = {}
+
+    def note(prefix, module, *_):
+        seen.update({name: weight.dtype for name, weight in module.named_parameters(prefix, recurse=False)})
+
+    for role, model in learner.engine.models.items():
+        for name, module in model.named_modules(prefix=role):
+            module.register_forward_hook(partial(note, name))
+    return seen
 
 
 def gradients_and_update(learner, batch):
