@@ -21,6 +21,7 @@ FORMER_DEFAULTS: dict[str, Document] = {
     "train": {
         "chat": False,
         "rollout": {"max_new_tokens": 24},
+        "reference": {"always": True},
         "ppo": {"lr": 1e-5, "whiten_rewards": False},
         "eval": {"distinct": False},
         "guard": {"on": []},

@@ -46,6 +46,7 @@ class KLSettings(Section):
 
 class ReferenceSettings(Service):
     model: Annotated[Text | None, A_MODEL] = None  # the KL's reference: a teacher, or `none`; null is `model`
+    always: Annotated[bool, Circumstance()] = False  # at `kl.beta=0`, measure each batch's KL, not only evaluations'
 
     @property
     def is_off(self) -> bool:

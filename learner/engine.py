@@ -17,9 +17,10 @@ from ..models.checks import FastPaths
 from ..models.compute import Compute
 from ..models.lengths import tokens_in_one_pass
 from ..models.loading import load_model
+from ..models.passes import reading_once, token_costs
 from ..models.prepare import Prepared, Use, prepare
 from ..models.source import ModelSource
-from ..models.trunk import token_costs
+from ..models.trunk import Trunk
 from ..models.weights import to_chunks, trainable
 from ..storage.bundles import Bundle
 from ..storage.files import FileChunk
@@ -59,13 +60,14 @@ class TrainEngine:
         self.models: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.fast_paths: dict[str, FastPaths] = {}
+        self._trunks: dict[str, Trunk | None] = {}
 
     def load(self, name: str, source: ModelSource, loader: Any = AutoModelForCausalLM, **options: Any) -> Prepared:
         """A model to train, with its adapters if any."""
         spec = self._spec
         use = Use(spec.lora, spec.seed, True, self._parallel.is_sharded, spec.gradient_checkpointing)
         prepared = prepare(load_model(source, use.dtype(self._compute), loader, **options), self._compute, use)
-        self.fast_paths[name] = prepared.fast_paths
+        self.fast_paths[name], self._trunks[name] = prepared.fast_paths, prepared.trunk
         self._microbatch_tokens = tokens_in_one_pass(prepared.model.config, self._microbatch_tokens)
         # Each rank has tried this for itself, and all must cut their microbatches alike.
         shares = torch.tensor(
@@ -93,14 +95,12 @@ class TrainEngine:
         `together` neighbouring samples always go into one microbatch.
         """
         totals: dict[str, Tensor] = {}
-        microbatches = list(self._microbatches(samples, together))
-        for rows, counts, is_last in counted(microbatches, len(microbatches)):
-            for name, loss_of in losses.items():
-                with self._parallel.accumulating(self.models[name], is_last):
-                    loss, figures = loss_of(self.models[name], rows)
-                    if torch.is_grad_enabled():  # torch takes the mean over the ranks, and we want the sum
-                        (loss * (counts * self._parallel.world_size)).backward()
-                totals |= {key: totals.get(key, 0) + counts * part.detach().sum() for key, part in figures.items()}
+        for name, (rows, counts, is_last) in self._passes(samples, list(losses), together):
+            with self._parallel.accumulating(self.models[name], is_last):
+                loss, figures = losses[name](self.models[name], rows)
+                if torch.is_grad_enabled():  # torch takes the mean over the ranks, and we want the sum
+                    (loss * (counts * self._parallel.world_size)).backward()
+            totals |= {key: totals.get(key, 0) + counts * part.detach().sum() for key, part in figures.items()}
         summed = self._parallel.total(torch.stack([total.double() for total in totals.values()]))
         return dict(zip(totals, summed.tolist(), strict=True))
 
@@ -109,11 +109,15 @@ class TrainEngine:
         """One forward pass of a model over the batch; [actions], on the CPU."""
         starts = action_starts(samples)
         outputs = torch.zeros(starts[-1], device=self._compute.device)
-        for rows, counts, _ in self._microbatches(samples, together=1):
+        for _, (rows, counts, _) in self._passes(samples, [name], together=1):
             output = run(self.models[name], rows)
             if counts:
                 outputs[starts[rows.start] : starts[rows.stop]] = output
         return self._parallel.total(outputs).cpu()
+
+    def from_all_ranks(self, values: Tensor) -> Tensor:
+        """Each rank has −∞ where only another knows the value."""
+        return self._parallel.largest(values).cpu()
 
     def step(self) -> tuple[bool, dict[str, float]]:
         """Whether the step was taken, which needs every gradient to be finite; and their norms before clipping."""
@@ -136,10 +140,15 @@ class TrainEngine:
     def restore(self, chunk: FileChunk) -> None:
         self.optimizers[chunk.name.removeprefix("learner/").partition("-")[0]].restore(chunk)
 
-    def _microbatches(self, samples: Sequence[Sample], together: int) -> Iterator[Microbatch]:
+    def _passes(self, samples: Sequence[Sample], names: list[str], together: int) -> Iterator[tuple[str, Microbatch]]:
+        """Each microbatch for each model. The passes over one group share a single reading of its prompt."""
         tokens, saved = token_costs(samples, self._shares_prompts, together)
         budget = min(paths.pass_tokens(self._microbatch_tokens, self._compute) for paths in self.fast_paths.values())
-        return self._parallel.microbatches(tokens, saved, budget, together)
+        runs = list(self._parallel.microbatches(tokens, saved, budget, together))
+        for run in counted(runs, len(runs)):
+            for name in names:
+                with reading_once(self._trunks[name], samples[run[0].rows.start].prompt, len(run)):
+                    yield from ((name, microbatch) for microbatch in counted(run, len(run)))
 
 
 class Learner:

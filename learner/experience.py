@@ -1,6 +1,6 @@
 """A batch of samples with the targets that stay fixed through the PPO epochs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 
@@ -12,19 +12,25 @@ from ..models.compute import to_device
 from ..storage.samples import Sample, action_starts
 from .ties import Signal
 
+UNKNOWN = -torch.inf
+
 
 @dataclass(frozen=True)
 class TokenTargets:
     """All tensors are [actions]."""
 
-    old_logprobs: Tensor
+    sampled_logprobs: Tensor
+    old_logprobs: Tensor  # the same; or with importance weights the learner's own, and UNKNOWN until it has made them
     ref_logprobs: Tensor
-    importance: Tensor  # corrects for a sampler that differs from the learner; else 1
     old_values: Tensor
     advantages: Tensor
     returns: Tensor
     kl_weights: Tensor  # β in the units of the advantages, or 0 if the KL is already inside them
     later_kl: Tensor  # the log-ratios of the actions still to come, summed; for the KL as a loss term
+
+    def learn_old_logprobs(self, logprobs: Tensor) -> None:
+        """In place. Until an update's first step, the policy is still the old one."""
+        self.old_logprobs.copy_(self.old_logprobs.where(self.old_logprobs != UNKNOWN, logprobs))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "TokenTargets":
         return TokenTargets(*(change(getattr(self, part.name)) for part in fields(self)))
@@ -61,9 +67,16 @@ class Experience:
         span = slice(self._starts[rows.start], self._starts[rows.stop])
         return Experience(self.samples[rows], self.groups[rows], self.targets.map(lambda tensor: tensor[span]))
 
+    def actions_of(self, rows: np.ndarray) -> Tensor:
+        return torch.tensor(np.concatenate([np.arange(self._starts[row], self._starts[row + 1]) for row in rows]))
+
+    def have_gradient(self) -> np.ndarray:
+        """[responses]: false for one with no advantage and no KL term. For targets on the CPU."""
+        counts = (self.targets.advantages != 0) | (self.targets.kl_weights != 0)
+        return np.logical_or.reduceat(counts.numpy(), self._starts[:-1])
+
     def select(self, rows: np.ndarray) -> "Experience":
-        at = torch.tensor(np.concatenate([np.arange(self._starts[row], self._starts[row + 1]) for row in rows]))
-        samples = [self.samples[row] for row in rows]
+        at, samples = self.actions_of(rows), [self.samples[row] for row in rows]
         return Experience(samples, self.groups[rows], self.targets.map(lambda tensor: tensor[at]))
 
     def to(self, device: torch.device) -> "Experience":
@@ -73,11 +86,11 @@ class Experience:
 
     def minibatches(
         self, count: int, random: np.random.Generator, masked: np.ndarray | None = None
-    ) -> Iterator["Experience"]:
-        """The responses to one prompt stay side by side, so that it is computed once for them all."""
+    ) -> list[np.ndarray]:
+        """Their rows. The responses to one prompt stay side by side, so that it is computed once for them all."""
         shuffled = np.argsort(random.permutation(self.groups.max() + 1)[self.groups], kind="stable")
         shuffled = shuffled if masked is None else shuffled[~masked[shuffled]]
-        return (self.select(rows) for rows in np.array_split(shuffled, count) if len(rows))
+        return [rows for rows in np.array_split(shuffled, count) if len(rows)]
 
     @cached_property
     def _starts(self) -> list[int]:

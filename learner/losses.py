@@ -59,10 +59,14 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Clip) -> Tensor:
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip.low, 1 + clip.high) * advantage)
 
 
-def policy_loss(surrogate: Tensor, logprobs: Tensor, targets: TokenTargets) -> Tensor:
-    """The surrogate's loss and the KL term. With the KL in the reward, `kl_weights` is zero."""
+def policy_loss(surrogate: Tensor, logprobs: Tensor, targets: TokenTargets, importance_cap: float) -> Tensor:
+    """The surrogate's loss and the KL term, corrected for a sampler that differs from the learner.
+
+    With the KL in the reward, `kl_weights` is zero.
+    """
     kl = kl_loss((logprobs - targets.old_logprobs).exp(), logprobs - targets.ref_logprobs, targets.later_kl)
-    return targets.importance * (targets.kl_weights * kl + surrogate)
+    importance = (targets.old_logprobs - targets.sampled_logprobs).exp().clamp(max=importance_cap)
+    return importance * (targets.kl_weights * kl + surrogate)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:

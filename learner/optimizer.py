@@ -58,6 +58,12 @@ class Optimizer:
     def forget(self) -> None:
         self._adam.state.clear()
 
+    def take_gradient_as_zero(self) -> None:
+        """For a step with no backward pass. Adam would skip a parameter that has none, and lose its momentum's move."""
+        for parameter in self._parameters.values():
+            if parameter.grad is None and (parameter in self._adam.state or not self._adam.state):
+                parameter.grad = torch.zeros_like(parameter)
+
     def zero_grad(self) -> None:
         self._adam.zero_grad()
 

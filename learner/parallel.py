@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,13 @@ from transformers.pytorch_utils import Conv1D
 from ..models.compute import Compute
 from ..models.experts import expert_weights
 from ..models.parts import layers_of
-from ..models.trunk import microbatches
+from ..models.passes import grouped_passes
 
 
 class Microbatch(NamedTuple):
     rows: slice
     counts: bool  # false for a dummy, which a rank runs only to make as many collective calls as the others
-    is_last: bool
+    is_last: bool  # of several ranks' passes
 
 
 @dataclass(frozen=True)
@@ -44,19 +45,28 @@ class DataParallel:
         _shard(model, compute, self.world_size)
         return model
 
-    def microbatches(self, tokens: np.ndarray, saved: np.ndarray, budget: int, together: int) -> Iterator[Microbatch]:
-        """This rank's, from `token_costs`. Every rank gets the same number, and about as many tokens."""
+    def microbatches(
+        self, tokens: np.ndarray, saved: np.ndarray, budget: int, together: int
+    ) -> Iterator[list[Microbatch]]:
+        """This rank's, in the lists of `grouped_passes`. Every rank gets the same number, and about as many tokens.
+
+        With several ranks each microbatch is a list of its own, since their passes must be in step.
+        """
+        if self.world_size == 1:
+            for cuts in grouped_passes(tokens, saved, budget):
+                yield [Microbatch(slice(cut.start * together, cut.stop * together), True, False) for cut in cuts]
+            return
         plans = [
             [
                 (share.start + cut.start, share.start + cut.stop)
-                for cut in microbatches(tokens[share], budget, saved[share])
+                for cut in chain(*grouped_passes(tokens[share], saved[share], budget))
             ]
             for share in balanced(tokens - saved, self.world_size)
         ]
         cuts, count, shortest = plans[self.rank], max(map(len, plans)), int(tokens.argmin())
         for number in range(count):
             start, stop = cuts[number] if number < len(cuts) else (shortest, shortest + 1)
-            yield Microbatch(slice(start * together, stop * together), number < len(cuts), number == count - 1)
+            yield [Microbatch(slice(start * together, stop * together), number < len(cuts), number == count - 1)]
 
     def accumulating(self, model: nn.Module, is_last: bool) -> AbstractContextManager[object]:
         """DDP exchanges gradients once, after the last microbatch. FSDP must after each, to stay small."""
@@ -65,6 +75,11 @@ class DataParallel:
     def total(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
             dist.all_reduce(tensor)
+        return tensor
+
+    def largest(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
 

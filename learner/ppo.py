@@ -1,22 +1,20 @@
 """The PPO learner: shape the rewards, estimate advantages, then take several clipped epochs."""
 
 import json
-import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from ..config.errors import RunError
 from ..config.train import KLSettings, Penalties, PPOSettings
 from ..data.order import Stream, generator
 from ..models.compute import Compute
 from ..models.cpu.tied_head import add_embedding_gradients_in_place
 from ..models.critic import Critic
-from ..models.head import Loss
 from ..models.policy import Policy
 from ..models.source import ModelSource
 from ..models.weight_sync import WeightPublisher, Weights
@@ -27,11 +25,12 @@ from ..storage.samples import Sample
 from ..storage.scores import all_tie, unit_of
 from ..storage.trajectories import Trajectories, mean, numbers
 from ..storage.updates import StepStats, Update
-from . import losses
 from .advantages import explained_variance
 from .controllers import Moments, adapted_beta
 from .engine import EngineSpec, Learner
-from .experience import Experience, TokenTargets
+from .experience import UNKNOWN, Experience, TokenTargets
+from .losses import SURROGATES
+from .minibatch_loss import MinibatchLoss
 from .targets import Observed, Scaling, token_targets
 from .ties import NEGLIGIBLE_NATS, Ties
 from .user_functions import UserAdvantage, UserFunctions, UserLoss
@@ -81,16 +80,16 @@ class PPOLearner(Learner):
     def __init__(self, spec: PPOSpec, compute: Compute) -> None:
         super().__init__(spec.engine, compute)
         self._spec, self._ppo = spec, spec.ppo
-        self._clip = losses.Clip(spec.ppo.clip, spec.ppo.clip_high or spec.ppo.clip)
         self._user_loss = UserLoss(spec.functions.loss) if spec.functions.loss else None
         self._user_advantage = UserAdvantage(spec.functions.advantage) if spec.functions.advantage else None
-        self._surrogate: losses.SurrogateLoss = self._user_loss or losses.SURROGATES[spec.ppo.loss]
         self._ties = Ties(spec.ppo, not (self._user_loss and self._user_loss.has_gradient_without_advantages()))
         self.policy, self._publisher = self._load_policy(compute)
         self.critic = self._load_critic()
         # Clipped against a stale policy, an update would find part of its room used up by the ones in between.
         auto_cap = AUTO_IMPORTANCE_CAP if compute.uses_bf16 or spec.is_stale else None
         self._importance_cap = auto_cap if spec.ppo.importance_cap == "auto" else spec.ppo.importance_cap
+        surrogate, longest = self._user_loss or SURROGATES[spec.ppo.loss], spec.penalties.max_new_tokens
+        self._loss = MinibatchLoss(spec.ppo, surrogate, spec.temperature, longest, self._importance_cap)
         self.beta = spec.kl.beta
         self._least_beta = 0.0
         self._scores = Moments()
@@ -101,15 +100,16 @@ class PPOLearner(Learner):
         experience = self.prepare(trajectories)
         steps: list[StepStats] = []
         masked = np.array([not each.finished for each in trajectories]) if self._ppo.mask_truncated else None
-        most = self._ppo.epochs * self._ppo.minibatches
-        for minibatch in counted(self._minibatches(iteration, experience, masked), most):
-            means = self.backward(minibatch)
+        minibatches = self._minibatches(iteration, experience, masked)
+        self._find_old_logprobs(experience, minibatches)
+        for rows in counted(minibatches, len(minibatches)):
+            means = self.backward(experience, rows)
             self.engine.optimizers["policy"].scale_steps(self._ties.next_step_size(experience.signal))
             applied, norms = self.engine.step()
             if applied:
                 self._ties.note_step(experience.signal)
             steps.append(StepStats(applied, norms["policy"], norms.get("critic"), **means))
-            if steps[-1].approx_kl > (self._ppo.max_approx_kl or math.inf):
+            if self._ppo.max_approx_kl and means["approx_kl"] > self._ppo.max_approx_kl:
                 break
         update = self._report(steps, experience.targets, trajectories)
         if any(step.applied for step in steps):  # a batch that overflowed leaves no trace
@@ -126,87 +126,84 @@ class PPOLearner(Learner):
         sampled = _end_to_end(response.logprobs for response in trajectories)
         scores = trajectories.penalised_rewards(spec.penalties)
         centre, scale = self._centre_and_scale(scores)
-        recomputed, values = sampled, torch.zeros_like(sampled)
-        if self._importance_cap:
-            recomputed = self.engine.per_action(
-                "policy", samples, lambda policy, rows: policy(samples[rows], spec.temperature)[0].logprobs
-            )
-        if self.critic:
-            if spec.critic and not self._scores.count:
-                self.critic.start_as_reward_model(spec.critic.weight / scale, -centre / scale)
-            values = self.engine.per_action("critic", samples, lambda critic, rows: critic(samples[rows]))
-        elif self.policy.value_head:
-            values = _end_to_end(response.values for response in trajectories)
+        if self.critic and spec.critic and not self._scores.count:
+            self.critic.start_as_reward_model(spec.critic.weight / scale, -centre / scale)
+        if self.beta and trajectories[0].ref_logprobs is None:
+            raise RunError(f"A rollback has raised β to {self.beta:g}. Resume with reference.always=true.")
+        # The KL term is that of the learner's weights. Unless the batch is stale, the sampler's log-probs give it.
+        is_recomputed = self._importance_cap and spec.is_stale and self.beta
+        current = self._log_probs(samples) if is_recomputed else sampled
+        old = torch.full_like(sampled, UNKNOWN) if self._importance_cap and not is_recomputed else current.clone()
 
         lengths, kl = torch.tensor(trajectories.lengths()), numbers(response.kl for response in trajectories)
         compared = scores if trajectories.has_reward else scores - self.beta * kl
         tied, margins = self._ties.find(compared, groups, self.beta, self._scores.mean)
         by_response = _tensor(scores - centre), _tensor(compared - centre), lengths, torch.tensor(groups), tied, margins
-        observed = Observed(*by_response, sampled, recomputed, _reference(trajectories, recomputed), values)
-        scaling = Scaling(self.beta, scale, self._unit)
-        targets, signal = token_targets(
-            observed, self._ppo, spec.kl.placement, scaling, self._importance_cap, self._ties, self._user_advantage
-        )
+        observed = Observed(*by_response, sampled, old, _reference(trajectories, current), self._values(trajectories))
+        scaling, placement = Scaling(self.beta, scale, self._unit), spec.kl.placement
+        targets, signal = token_targets(observed, self._ppo, placement, scaling, self._ties, self._user_advantage)
         return Experience(samples, groups, targets, signal)
 
-    def backward(self, minibatch: Experience) -> dict[str, float]:
-        """Add the gradient of the minibatch's loss. Returns what was measured, as means over its actions."""
-        minibatch = minibatch.to(self.policy.model.device)
-        losses_of = {"policy": self._policy_loss, **({"critic": self._critic_loss} if self.critic else {})}
-        totals = self.engine.run(minibatch.samples, {name: partial(of, minibatch) for name, of in losses_of.items()})
-        return {name: total / minibatch.actions for name, total in totals.items()}
+    def backward(self, experience: Experience, rows: np.ndarray | None = None) -> dict[str, float]:
+        """Add the gradient of these rows' loss. Returns what was measured, as means over their actions."""
+        rows = np.arange(len(experience.samples)) if rows is None else rows
+        minibatch, taught = experience.select(rows), self._taught(experience, rows)
+        totals = {"policy_loss": 0.0, "entropy": 0.0}
+        measured: dict[str, float] = {}
+        if len(taught):
+            passed, at = experience.select(taught).to(self.policy.model.device), experience.actions_of(taught)
+            totals = self.engine.run(passed.samples, self._loss.of(passed, minibatch))
+            measured = {name: total / passed.actions for name, total in totals.items()}
+            if (experience.targets.old_logprobs[at] == UNKNOWN).any():
+                experience.targets.old_logprobs[at] = self.engine.from_all_ranks(passed.targets.old_logprobs)
+        else:
+            self.engine.optimizers["policy"].take_gradient_as_zero()
+        if len(left_out := np.setdiff1d(rows, taught)):  # a sampled token's −log p is an estimate of the entropy
+            totals["entropy"] -= float(experience.select(left_out).targets.sampled_logprobs.sum())
+        return measured | {name: totals[name] / minibatch.actions for name in ("policy_loss", "entropy")}
 
-    def _policy_loss(self, minibatch: Experience, policy: nn.Module, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
-        batch, weight, surrogates = minibatch[rows], 1 / minibatch.actions, list[losses.Surrogate]()
+    def _taught(self, experience: Experience, rows: np.ndarray) -> np.ndarray:
+        """Those that must go through the models. The others add nothing to a gradient, and decide nothing."""
+        ppo = self._ppo
+        if self._user_loss or ppo.advantage == "gae" or ppo.entropy_coef or ppo.max_approx_kl:
+            return rows
+        return rows[experience.have_gradient()[rows]]
 
-        def loss_of(responses: slice, logprobs: Tensor) -> Tensor:
-            part = batch[responses]
-            surrogate = self._surrogate(logprobs, part, self._clip)
-            surrogates.append(surrogate._replace(loss=surrogate.loss.detach()))
-            return self._weights(part, minibatch) * losses.policy_loss(surrogate.loss, logprobs, part.targets)
+    def _minibatches(self, iteration: int, experience: Experience, masked: np.ndarray | None) -> list[np.ndarray]:
+        randoms = (generator(self._spec.engine.seed, Stream.MINIBATCH, iteration, n) for n in range(self._ppo.epochs))
+        return [rows for random in randoms for rows in experience.minibatches(self._ppo.minibatches, random, masked)]
 
-        loss = Loss(loss_of, entropy_bonus=weight * self._ppo.entropy_coef)
-        output, values = policy(batch.samples, self._spec.temperature, loss)
-        log_ratio = output.logprobs - batch.targets.old_logprobs
-        measured = {
-            "policy_loss": torch.cat([surrogate.loss for surrogate in surrogates]),
-            "entropy": output.entropy,
-            "clip_fraction": torch.cat([surrogate.is_clipped for surrogate in surrogates]),
-            "approx_kl": losses.approx_kl(log_ratio),
-            "logprob_gap": log_ratio.abs(),
-        }
-        if values is None:
-            return output.loss, measured
-        value_loss, errors = self._value_loss(values, batch.targets, weight)
-        return output.loss + value_loss, measured | errors
+    def _find_old_logprobs(self, experience: Experience, minibatches: list[np.ndarray]) -> None:
+        """Of the rows that come after the first step. Those of the first minibatch are found by its own pass."""
+        if minibatches and (experience.targets.old_logprobs == UNKNOWN).any():
+            later = self._taught(experience, np.setdiff1d(np.concatenate(minibatches), minibatches[0]))
+            if len(later):
+                logprobs = self._log_probs(experience.select(later).samples)
+                experience.targets.old_logprobs[experience.actions_of(later)] = logprobs
 
-    def _weights(self, responses: Experience, minibatch: Experience) -> Tensor | float:
-        """What each action of `responses` counts for in the minibatch's mean."""
-        if self._ppo.loss_mean == "response":
-            return 1 / (len(minibatch.samples) * responses.on_each_action(responses.lengths))
-        fixed = len(minibatch.samples) * self._spec.penalties.max_new_tokens
-        return 1 / (minibatch.actions if self._ppo.loss_mean == "token" else fixed)
+    def _log_probs(self, samples: list[Sample]) -> Tensor:
+        temperature = self._spec.temperature
+        return self.engine.per_action(
+            "policy", samples, lambda policy, rows: policy(samples[rows], temperature)[0].logprobs
+        )
 
-    def _critic_loss(self, minibatch: Experience, critic: nn.Module, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
-        batch = minibatch[rows]
-        return self._value_loss(critic(batch.samples), batch.targets, 1 / minibatch.actions)
-
-    def _value_loss(self, values: Tensor, targets: TokenTargets, weight: float) -> tuple[Tensor, dict[str, Tensor]]:
-        errors = losses.value_loss(values, targets.old_values, targets.returns, self._ppo.value_clip)
-        return weight * self._ppo.value_coef * errors.sum(), {"value_loss": errors}
-
-    def _minibatches(self, iteration: int, experience: Experience, masked: np.ndarray | None) -> Iterator[Experience]:
-        for epoch in range(self._ppo.epochs):
-            random = generator(self._spec.engine.seed, Stream.MINIBATCH, iteration, epoch)
-            yield from experience.minibatches(self._ppo.minibatches, random, masked)
+    def _values(self, trajectories: Trajectories) -> Tensor:
+        samples = list[Sample](trajectories)
+        if self.critic:
+            return self.engine.per_action("critic", samples, lambda critic, rows: critic(samples[rows]))
+        if not self.policy.value_head:
+            return torch.zeros(int(trajectories.lengths().sum()))
+        if trajectories[0].values is None:  # its sampler can't give them
+            return self.engine.per_action("policy", samples, lambda policy, rows: policy(samples[rows], 1.0)[1])
+        return _end_to_end(response.values for response in trajectories)
 
     def _report(self, steps: list[StepStats], targets: TokenTargets, trajectories: Trajectories) -> Update:
         optimizers = self.engine.optimizers
         fit = explained_variance(targets.old_values, targets.returns) if "critic" in optimizers else None
         # Only before the first step do sampler and learner hold the same weights.
         gap, truncated = steps[0].logprob_gap if steps else None, None
-        if self._importance_cap:
-            gaps = targets.old_logprobs - _end_to_end(response.logprobs for response in trajectories)
+        if self._importance_cap and (is_known := targets.old_logprobs != UNKNOWN).any():
+            gaps = (targets.old_logprobs - targets.sampled_logprobs)[is_known]
             gap, truncated = float(gaps.abs().mean()), float((gaps.exp() > self._importance_cap).float().mean())
         outliers = self._outliers(trajectories.penalised_rewards(self._spec.penalties))
         return Update(steps, self.beta, optimizers["policy"].lr, fit, gap, truncated, self._ties.step_size, outliers)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..config.train import PPOSettings
 from .advantages import following, gae, grpo_divisors, leave_one_out, sums_to_go, token_rewards, whiten, with_itself
-from .experience import TokenTargets
+from .experience import UNKNOWN, TokenTargets
 from .ties import Signal, Ties
 from .user_functions import UserAdvantage
 
@@ -22,7 +22,7 @@ class Observed:
     tied: Tensor  # [responses]: whether its score ties with all that it is compared with
     lone_margins: Tensor  # [responses]: in a run that has ties, by how much one alone breaks the tie; else 0
     sampled: Tensor  # [actions], as are the rest: the sampler's log-probs
-    recomputed: Tensor  # the learner's own, where they may differ; else the sampler's again
+    old: Tensor  # as in `TokenTargets`
     reference: Tensor
     values: Tensor
 
@@ -38,12 +38,11 @@ def token_targets(
     ppo: PPOSettings,
     placement: str,
     scaling: Scaling,
-    importance_cap: float | None,
     ties: Ties,
     function: UserAdvantage | None,
 ) -> tuple[TokenTargets, Signal]:
     """β is in the reward's units, so whatever divides the rewards or the advantages divides it too."""
-    lengths, log_ratio = batch.lengths, batch.recomputed - batch.reference
+    lengths, log_ratio = batch.lengths, batch.old.where(batch.old != UNKNOWN, batch.sampled) - batch.reference
     beta_in_reward = scaling.beta if placement == "reward" else 0.0
     rewards = token_rewards(batch.scores, log_ratio, lengths, beta_in_reward) / scaling.rewards
     kl_to_go = sums_to_go(log_ratio, lengths, ppo.gamma)
@@ -61,7 +60,8 @@ def token_targets(
         if function:
             advantages, is_tied = _from_user(function, totals, batch, scaling, ppo.whiten_advantages)
         else:
-            advantages = leave_one_out(totals, batch.groups)
+            # With no KL in its rewards, a tied group's advantages are rounding. As zeros they need no pass.
+            advantages = leave_one_out(totals, batch.groups) * ~(batch.tied & (beta_in_reward == 0))
         advantages = advantages.repeat_interleave(lengths)
     if is_tied:
         pull, divisors, signal = ties.kl_alone(kl_to_go, scaling.beta, scaling.rewards, scaling.unit)
@@ -70,9 +70,9 @@ def token_targets(
         advantages, divisors, signal = _normalised(advantages, batch, ppo, scaling)
     later_kl = ppo.gamma * following(kl_to_go, lengths)
     targets = TokenTargets(
-        old_logprobs=batch.recomputed,
+        sampled_logprobs=batch.sampled,
+        old_logprobs=batch.old,
         ref_logprobs=batch.reference,
-        importance=(batch.recomputed - batch.sampled).exp().clamp(max=importance_cap or 1.0),
         old_values=batch.values,
         advantages=advantages,
         returns=returns,

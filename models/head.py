@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .compute import Compute, to_device
+from .passes import microbatches
 from .products import Products
-from .trunk import microbatches
 
 CPU_CHUNK_LOGITS = 20_000_000  # 80 MB, or 400 tokens of GPT-2: enough to multiply at full speed
 GPU_CHUNK_LOGITS = 2**28  # 1 GiB, or 1,766 tokens of Qwen

@@ -92,7 +92,8 @@ def check_against_sdpa(
     random, window = torch.Generator().manual_seed(0), 9 if shape.slides else None
     sizes = [(shape.heads, shape.key_width), (shape.key_heads, shape.key_width), (shape.key_heads, shape.value_width)]
     *states, slopes = (
-        torch.randn(192, *size, generator=random).to(device, dtype) for size in (*sizes, (shape.heads, shape.value_width))
+        torch.randn(192, *size, generator=random).to(device, dtype)
+        for size in (*sizes, (shape.heads, shape.value_width))
     )
 
     def results(tried: AttentionKernels, dtype: torch.dtype) -> list[Tensor]:

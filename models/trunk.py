@@ -60,6 +60,9 @@ class _HeldPrompt:
         self._made: dict[nn.Module, list[Tensor]] = {}
         self._leaves: dict[nn.Module, list[Tensor]] = {}  # the same, cut off from their graph: gradients add up here
 
+    def opens(self, row: Row) -> bool:
+        return np.array_equal(row.prompt, self.prompt) and bool((row.outputs >= len(self.prompt) - 1).all())
+
     def record(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._made:  # else it is gradient checkpointing's second run
             self._made[layer] = [key, value]
@@ -107,7 +110,7 @@ class Trunk:
         return attention_named(self.module.config, self._own_attention)
 
     def batch(self, rows: Sequence[Row]) -> ModelInputs:
-        if (held := self._held) and all(np.array_equal(row.prompt, held.prompt) for row in rows):
+        if (held := self._held) and all(map(held.opens, rows)):
             return self._inputs(*pack_after_prompt(rows), held.after_the_row)
         fits = self.kernels or sum(len(row.prompt) + len(row.rest) for row in rows) <= self._longest_row
         return self._inputs(*(pack(rows, self.shares_prompts) if self.packs and fits else pad(rows)))

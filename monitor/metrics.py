@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from statistics import fmean
 
 import numpy as np
 
@@ -114,9 +113,9 @@ def _share_of_tied_groups(scored: Trajectories) -> float | None:
 
 def update_metrics(update: Update, on_policy: bool) -> Metrics:
     applied = [asdict(step) for step in update.steps if step.applied]
-    names = [name for name, value in applied[0].items() if value is not None and name != "applied"] if applied else []
+    names = [name for name in applied[0] if name != "applied"] if applied else []
     values = {
-        **{name: fmean(step[name] for step in applied) for name in names},
+        **{name: mean(step[name] for step in applied) for name in names},
         "logprob_gap": update.logprob_gap if on_policy else None,
         "truncated_fraction": update.truncated,
         "explained_variance": update.explained_variance,

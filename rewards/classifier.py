@@ -15,9 +15,9 @@ from ..models.classifier import Classifier, encode_for, encode_pair
 from ..models.compute import Compute
 from ..models.frozen import load_frozen
 from ..models.lengths import longest_input, tokens_in_one_pass
+from ..models.passes import microbatches
 from ..models.prepare import Use, prepare
 from ..models.source import ModelSource
-from ..models.trunk import microbatches
 from .protocol import Scorer, Scores, ScoringBatch
 from .readings import Reading
 

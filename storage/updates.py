@@ -13,9 +13,10 @@ class StepStats:
     critic_grad_norm: float | None
     policy_loss: float
     entropy: float
-    clip_fraction: float
-    approx_kl: float
-    logprob_gap: float
+    # Of the responses that went through the model. Those with no gradient don't.
+    clip_fraction: float | None = None
+    approx_kl: float | None = None
+    logprob_gap: float | None = None
     value_loss: float | None = None
 
 

@@ -15,7 +15,7 @@ from ..models.footprint import Footprint, footprint
 from ..models.head import chunk_logits
 from ..models.text import PolicyTokenizer
 from ..rollout_workers.agents.spec import shown_prompt
-from ..rollout_workers.engine.scheduler import MAX_ROWS, slot_size
+from ..rollout_workers.engine.scheduler import MAX_ROWS
 from ..rollout_workers.stages import ReferenceSpec, StageSpec
 from ..rollout_workers.worker import WorkerSpec
 from .workers import scorers_of
@@ -112,7 +112,7 @@ class WorkerNeeds:
     def pool_tokens(self, shard_size: int) -> int:
         """For a whole shard, with half to spare: only some prompts were measured."""
         pools = min(self._worker.limits.turns, 2)  # an agent also saves its keys and values between turns
-        return pools * min(shard_size, MAX_ROWS) * slot_size(self.sequence) * 3 // 2
+        return pools * min(shard_size, MAX_ROWS) * self.sequence * 3 // 2
 
     def of_one(self, demand: Demand) -> Need:
         """On a CPU its policy is the broadcast itself. With LoRA and no teacher, it is the reference too."""

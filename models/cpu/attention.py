@@ -93,7 +93,9 @@ class _Attention(torch.autograd.Function):
 def _each(parts: list[_Part], query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[_Part, list[Tensor]]]:
     """With views of its states, as [key heads, heads of each, tokens, width]: the kernel gives each head a thread."""
     query = _by_key_head(query.contiguous(), key.shape[1])
-    key, value = (part.contiguous().transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    key, value = (
+        part.contiguous().transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value)
+    )
     return ((part, [query[:, :, part.queries], key[:, :, part.keys], value[:, :, part.keys]]) for part in parts)
 
 

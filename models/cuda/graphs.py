@@ -24,6 +24,7 @@ class GraphRecorder:
                 step()  # compiles, and lets the libraries allocate
                 load_inputs()
                 _run_without_reading_back(step)
+                load_inputs()
                 with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
                     step()
         finally:

@@ -57,7 +57,9 @@ def _flash(
 ) -> Tensor:
     sliding = {"window_size_left": window - 1, "window_size_right": 0} if window and window < longest[1] else {}
     states = (states.contiguous() for states in (query, key, value))
-    return torch.ops.aten._flash_attention_forward(*states, *starts, *longest, 0.0, True, False, scale=scale, **sliding)[0]
+    return torch.ops.aten._flash_attention_forward(
+        *states, *starts, *longest, 0.0, True, False, scale=scale, **sliding
+    )[0]
 
 
 FLASH = AttentionKernels(FlashPacked, _scores)

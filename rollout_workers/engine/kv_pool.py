@@ -12,7 +12,6 @@ from ...models.compute import deterministic_algorithms, to_device
 from .pages import Page
 
 
-
 class KVPool:
     """Its tensors grow with the pages that are held."""
 

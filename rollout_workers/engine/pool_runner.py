@@ -12,8 +12,9 @@ from ...config.train import Sampling
 from ...models.attention import Layout, Segments
 from ...models.compute import to_device
 from ...models.cuda.graphs import GraphRecorder, Launch
+from ...models.passes import microbatches
 from ...models.policy import Policy
-from ...models.trunk import ModelInputs, microbatches
+from ...models.trunk import ModelInputs
 from .generation import Generation
 from .kv_pool import KVPool
 from .paged_attention import PagedAttention, Reads

@@ -120,7 +120,7 @@ def test_a_sampler_that_differs_is_corrected_by_truncated_importance_weights(tas
 
 @pytest.mark.parametrize("placement", ["reward", "loss"])
 def test_the_kl_that_is_penalised_is_the_learners_and_not_a_stale_samplers(task, placement):
-    learner = make_learner(task, {"ppo.importance_cap": 2, "kl": {"beta": 1, "placement": placement}})
+    learner = make_learner(task, {"rollout.max_staleness": 1, "kl": {"beta": 1, "placement": placement}})
     fresh = batch(learner, [1, 3, 2], [1.0, -1.0, 0.5])
     shifted = [response.logprobs - 0.3 * response.row for response in fresh]
     stale = with_columns(fresh, logprobs=shifted)
@@ -145,7 +145,10 @@ def test_a_shared_critic_takes_its_values_from_the_sampler_and_leaves_the_policy
 
 def test_the_responses_to_one_prompt_stay_together_in_a_minibatch(task):
     experience = make_learner(task).prepare(made_up_batch([2] * 24, samples=4))
-    orders = [[part.groups.tolist() for part in experience.minibatches(2, np.random.default_rng(n))] for n in range(2)]
+    orders = [
+        [experience.groups[rows].tolist() for rows in experience.minibatches(2, np.random.default_rng(n), None)]
+        for n in range(2)
+    ]
     assert orders[0] != orders[1]
     assert all(groups == np.repeat(groups[::4], 4).tolist() for groups in orders[0])
 

@@ -13,11 +13,11 @@ from kleash.models.cpu.tied_head import add_embedding_gradients_in_place
 from kleash.models.frozen import load_frozen
 from kleash.models.head import ChunkedHead, HeadQuery, Loss, log_distribution, plain_head
 from kleash.models.loading import load_model
+from kleash.models.passes import grouped_passes
 from kleash.models.policy import Policy
 from kleash.models.prepare import prepare
 from kleash.models.products import FP32
 from kleash.models.source import find_model
-from kleash.models.trunk import microbatches
 from kleash.models.weight_sync import WeightLoader, WeightPublisher
 from kleash.rollout_workers.engine.engine import start_engine
 from kleash.rollout_workers.engine.generation import Generation
@@ -155,8 +155,10 @@ def test_a_prompt_is_computed_once_and_the_last_layer_only_where_it_is_read(tiny
     assert seen == [len(LONG + SINGLE), 2, 4, 4]
 
 
-def test_a_shared_prompt_counts_once_toward_the_budget_of_each_microbatch():
-    assert list(microbatches([12] * 5, 16, np.array([0, 10, 10, 10, 10]))) == [slice(0, 3), slice(3, 5)]
+def test_passes_hold_whole_groups_and_one_that_runs_alone_has_the_budget_for_its_responses():
+    tokens, saved = np.array([(5, 0), (5, 3), (6, 0), (106, 0), *[(106, 100)] * 4, (40, 0)]).T
+    expected = [[slice(0, 3)], [slice(3, 5), slice(5, 7), slice(7, 8)], [slice(8, 9)]]
+    assert list(grouped_passes(tokens, saved, 16)) == expected
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

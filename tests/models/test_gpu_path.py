@@ -119,7 +119,7 @@ def test_the_device_is_read_once_in_many_tokens_and_graphs_are_used_again(tiny, 
         engine.add(Generation([1, 2], np.full(1 + 2 * GPU_STEPS, 0.5), lambda _: False))
         while engine.is_busy:
             steps += len(engine.step()) + 1
-    assert (steps, stand_ins.graphs, stand_ins.replays) == (2 * (3 + 1), 1, 4 * GPU_STEPS)
+    assert (steps, stand_ins.graphs, stand_ins.replays) == (2 * (3 + 1), 2, 4 * GPU_STEPS)  # of 1 page, and of 2
 
 
 def test_a_model_that_reads_the_device_in_each_step_runs_without_graphs(tmp_path, device):

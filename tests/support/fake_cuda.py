@@ -27,25 +27,22 @@ def _attention_weights(query, key, is_causal, scale, left):
     return scores.masked_fill(hidden, -torch.inf).softmax(-1)
 
 
-def _sequences(query_starts, key_starts, used=None):
+def _sequences(query_starts, key_starts):
     queries, keys = query_starts.tolist(), key_starts.tolist()
     for row in range(len(queries) - 1):
-        yield (
-            slice(*queries[row : row + 2]),
-            slice(keys[row], keys[row + 1] if used is None else keys[row] + int(used[row])),
-        )
+        yield slice(*queries[row : row + 2]), slice(*keys[row : row + 2])
 
 
 def flash_forward(query, key, value, query_starts, key_starts, most_queries, most_keys, _, is_causal, __, **options):
-    used, left = options.get("seqused_k"), options.get("window_size_left")
+    left = options.get("window_size_left")
     assert {query.dtype, key.dtype, value.dtype} == {torch.bfloat16}
-    assert {part.dtype for part in (query_starts, key_starts, used) if part is not None} == {torch.int32}
+    assert {query_starts.dtype, key_starts.dtype} == {torch.int32}
     assert (query_starts.diff().max() <= most_queries, key_starts.diff().max() <= most_keys) == (True, True)
     assert (query_starts[-1], key_starts[-1] <= len(key)) == (len(query), True)
     if query.shape[-1] % 8:
         raise RuntimeError("head_size must be a multiple of 8")
     outputs = torch.empty_like(query)
-    for asking, seen in _sequences(query_starts, key_starts, used):
+    for asking, seen in _sequences(query_starts, key_starts):
         weights = _attention_weights(query[asking].float(), key[seen].float(), is_causal, options.get("scale"), left)
         values = value[seen].float().repeat_interleave(query.shape[1] // key.shape[1], 1)
         outputs[asking] = torch.einsum("hqk,khw->qhw", weights, values)
@@ -133,4 +130,5 @@ def fake_cuda(monkeypatch):
         library.impl("_flash_attention_forward", flash_forward, "CPU")
         library.impl("_flash_attention_backward", flash_backward, "CPU")
         library.impl("mm.dtype", product, "CPU")
+        library.impl("bmm.dtype", product, "CPU")
         yield counts

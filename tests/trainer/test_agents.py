@@ -43,17 +43,23 @@ def stand_ins(monkeypatch):
         yield
 
 
+def has_past(group):
+    return group[0].past is not None
+
+
 @pytest.mark.parametrize("way", ["cache", "small cache", "gpu"])
 def test_later_turns_go_on_from_the_cache_and_have_the_log_probs_of_a_whole_pass(agent_task, monkeypatch, request, way):
     if way == "gpu":
         request.getfixturevalue("stand_ins")
-    plan = plan_of(agent_task, {"rollout.kv_cache_tokens": 120 if way == "small cache" else None})
+    plan = plan_of(agent_task, {"rollout.kv_cache_tokens": 256 if way == "small cache" else None})
     worker, read, original = plan.worker.build(Compute()), [], PoolRunner._read
-    monkeypatch.setattr(PoolRunner, "_read", lambda pool, *given: read.extend(given[0]) or original(pool, *given))
+    monkeypatch.setattr(
+        PoolRunner, "_read", lambda pool, groups: read.extend(map(has_past, groups)) or original(pool, groups)
+    )
     episodes = worker.run(shard_of(plan, 32))
     worker.close()
     later_turns = sum(response.episode.turns - 1 for response in episodes)
-    reused = sum(prefix.past is not None for prefix in read)
+    reused = sum(read)
     assert 0 < reused < later_turns if way == "small cache" else reused == later_turns > 5
     model = AutoModelForCausalLM.from_pretrained(agent_task["model"])
     for row in episodes.to_table().to_pylist():

@@ -18,6 +18,7 @@ from ...learner.ppo import PPOSpec, RewardCritic
 from ...learner.user_functions import UserFunctions, checked_functions
 from ...models.critic import check_can_be_critic
 from ...models.footprint import footprint
+from ...rollout_workers.stages import ReferenceSpec
 from ...rollout_workers.worker import WorkerSpec
 from ..defaults import sized
 from ..needs import LearnerNeeds, Needs, WorkerNeeds, as_planned
@@ -102,7 +103,12 @@ def make_plan(settings: TrainSettings, prompts: Prompts, recorded: Mapping[str, 
         )
         check_can_be_critic(critic.model, worker.model)
     functions = checked_functions(ppo, rollout.samples_per_prompt, not reference.is_off, must_travel=settings.uses_ray)
-    return Plan(settings, prompts, replace(worker, has_critic=ppo.critic == "shared"), critic, functions)
+    is_kl_read = bool(settings.kl.beta or reference.always or functions.loss or settings.guard.action == "rollback")
+    stages = [
+        replace(stage, reads_batches=is_kl_read) if isinstance(stage, ReferenceSpec) else stage
+        for stage in worker.stages
+    ]
+    return Plan(settings, prompts, replace(worker, stages=stages, has_critic=ppo.critic == "shared"), critic, functions)
 
 
 def say_prompt_columns(settings: TrainSettings, prompts: Prompts) -> None:
