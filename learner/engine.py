@@ -17,7 +17,7 @@ from ..models.checks import FastPaths
 from ..models.compute import Compute
 from ..models.lengths import tokens_in_one_pass
 from ..models.loading import load_model
-from ..models.passes import reading_once, token_costs
+from ..models.passes import Passes, token_costs
 from ..models.prepare import Prepared, Use, prepare
 from ..models.source import ModelSource
 from ..models.trunk import Trunk
@@ -141,14 +141,16 @@ class TrainEngine:
         self.optimizers[chunk.name.removeprefix("learner/").partition("-")[0]].restore(chunk)
 
     def _passes(self, samples: Sequence[Sample], names: list[str], together: int) -> Iterator[tuple[str, Microbatch]]:
-        """Each microbatch for each model. The passes over one group share a single reading of its prompt."""
-        tokens, saved = token_costs(samples, self._shares_prompts, together)
+        """Each model's microbatches. Several ranks must stay in step, so they hold no prompt from one to the next."""
         budget = min(paths.pass_tokens(self._microbatch_tokens, self._compute) for paths in self.fast_paths.values())
-        runs = list(self._parallel.microbatches(tokens, saved, budget, together))
-        for run in counted(runs, len(runs)):
-            for name in names:
-                with reading_once(self._trunks[name], samples[run[0].rows.start].prompt, len(run)):
-                    yield from ((name, microbatch) for microbatch in counted(run, len(run)))
+        for name in counted(names, len(names)):
+            if self._parallel.world_size == 1:
+                passes = Passes(samples, budget, together, self._trunks[name])
+                yield from ((name, Microbatch(rows, True, False)) for rows in passes)
+            else:
+                costs = token_costs(samples, self._shares_prompts, together)
+                microbatches = list(self._parallel.microbatches(*costs, budget, together))
+                yield from ((name, microbatch) for microbatch in counted(microbatches, len(microbatches)))
 
 
 class Learner:

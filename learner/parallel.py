@@ -45,17 +45,8 @@ class DataParallel:
         _shard(model, compute, self.world_size)
         return model
 
-    def microbatches(
-        self, tokens: np.ndarray, saved: np.ndarray, budget: int, together: int
-    ) -> Iterator[list[Microbatch]]:
-        """This rank's, in the lists of `grouped_passes`. Every rank gets the same number, and about as many tokens.
-
-        With several ranks each microbatch is a list of its own, since their passes must be in step.
-        """
-        if self.world_size == 1:
-            for cuts in grouped_passes(tokens, saved, budget):
-                yield [Microbatch(slice(cut.start * together, cut.stop * together), True, False) for cut in cuts]
-            return
+    def microbatches(self, tokens: np.ndarray, saved: np.ndarray, budget: int, together: int) -> Iterator[Microbatch]:
+        """This rank's, from `token_costs`. Every rank gets the same number, and about as many tokens."""
         plans = [
             [
                 (share.start + cut.start, share.start + cut.stop)
@@ -66,7 +57,7 @@ class DataParallel:
         cuts, count, shortest = plans[self.rank], max(map(len, plans)), int(tokens.argmin())
         for number in range(count):
             start, stop = cuts[number] if number < len(cuts) else (shortest, shortest + 1)
-            yield [Microbatch(slice(start * together, stop * together), number < len(cuts), number == count - 1)]
+            yield Microbatch(slice(start * together, stop * together), number < len(cuts), number == count - 1)
 
     def accumulating(self, model: nn.Module, is_last: bool) -> AbstractContextManager[object]:
         """DDP exchanges gradients once, after the last microbatch. FSDP must after each, to stay small."""

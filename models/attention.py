@@ -32,21 +32,34 @@ Cache = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Segments(NamedTuple):
-    """The sequences in a packed row; each field is [segments].
+    """The sequences in a packed row; each array is [segments].
 
     A segment's own tokens are `length` from `start`. It also sees the first `shared` tokens of the segment at
-    `root`, which is how several responses follow one copy of their prompt.
+    `root`, which is how several responses follow one copy of their prompt. Before those, all see an `opening` of
+    that many tokens, whose keys lie after the row's.
     """
 
     start: np.ndarray
     length: np.ndarray
     root: np.ndarray
     shared: np.ndarray
+    opening: int = 0
+
+    @property
+    def seen(self) -> np.ndarray:
+        """How many tokens each one sees before its own."""
+        return self.opening + self.shared
+
+    def keys(self) -> np.ndarray:
+        """The places of all that each one sees, in order, and one segment after the other."""
+        firsts = np.stack(np.broadcast_arrays(self.length.sum(), self.root, self.start), 1).ravel()
+        counts = np.stack(np.broadcast_arrays(self.opening, self.shared, self.length), 1).ravel()
+        return np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
 
 
 def without_keeping_copies(attend: Attend, segments: Segments) -> Attend:
     """For a kernel that gives each segment a copy of its shared keys. If those are many, backward makes them again."""
-    if not torch.is_grad_enabled() or segments.shared.sum() <= max(segments.length.sum(), _FEW_COPIES):
+    if not torch.is_grad_enabled() or segments.seen.sum() <= max(segments.length.sum(), _FEW_COPIES):
         return attend
     return partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)  # pyright: ignore[reportReturnType]
 

@@ -6,8 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..storage.meter import counted
 from ..storage.samples import Sample
 from .trunk import Trunk
+
+_WORTH_A_PASS = 1 / 4  # of a pass's tokens: what reading an opening apart must save
 
 
 def token_costs(samples: Sequence[Sample], share_prompts: bool, together: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -47,6 +50,27 @@ def grouped_passes(tokens: np.ndarray, saved: np.ndarray, budget: int) -> Iterat
             yield [slice(start + cut.start, start + cut.stop) for cut in cuts]
 
 
-def reading_once(trunk: Trunk | None, prompt: np.ndarray, passes: int) -> AbstractContextManager[None]:
-    """Surrounds one list of `grouped_passes`."""
-    return trunk.holding(prompt) if trunk and trunk.holds_prompts and passes > 1 and len(prompt) > 1 else nullcontext()
+class Passes:
+    """A batch's passes in one process. A prompt is read once, and so are the tokens that all prompts open with."""
+
+    def __init__(self, samples: Sequence[Sample], budget: int, together: int, trunk: Trunk | None) -> None:
+        self._samples, self._together, self._trunk = samples, together, trunk if trunk and trunk.holds_prompts else None
+        tokens, saved = token_costs(samples, bool(trunk and trunk.shares_prompts), together)
+        # A prompt's last token stays with its rows, since its output is wanted.
+        shortest = min(len(sample.prompt) for sample in samples) - 1
+        starts = np.stack([sample.prompt[: max(shortest, 0)] for sample in samples])
+        alike, repeats = int((starts == starts[0]).all(0).cumprod().sum()), np.count_nonzero(saved[1:] == 0)
+        self._opening = alike if self._trunk and alike * repeats >= budget * _WORTH_A_PASS else 0
+        self._runs = list(grouped_passes(tokens - self._opening, np.maximum(saved - self._opening, 0), budget))
+
+    def __iter__(self) -> Iterator[slice]:
+        """Each pass's samples. Its backward pass, if any, must be over before the next is asked for."""
+        with self._holding(self._samples[0].prompt[: self._opening], 0):
+            for cuts in counted(self._runs, len(self._runs)):
+                prompt = self._samples[cuts[0].start * self._together].prompt
+                with self._holding(prompt[: -1 if len(cuts) > 1 else 0], self._opening):
+                    for cut in counted(cuts, len(cuts)):
+                        yield slice(cut.start * self._together, cut.stop * self._together)
+
+    def _holding(self, opening: np.ndarray, held: int) -> AbstractContextManager[None]:
+        return self._trunk.holding(opening) if self._trunk and len(opening) > held else nullcontext()

@@ -13,7 +13,7 @@ from .checks import UnsuitedError
 from .compute import to_device
 from .critic import value_head
 from .head import ChunkedHead, HeadOutput, HeadQuery, Loss, chunk_logits, plain_head
-from .passes import grouped_passes, reading_once, token_costs
+from .passes import Passes
 from .prepare import Prepared
 from .products import Products
 from .trial import trial_ids
@@ -55,12 +55,8 @@ class Policy(nn.Module):
     @torch.no_grad()
     def log_probs(self, samples: Sequence[Sample], temperature: float, alike: tuple[int, ...] = ()) -> Tensor:
         """log π of each action; [actions]. The tokens `alike` count as one."""
-        tokens, saved = token_costs(samples, self.trunk.shares_prompts)
-        parts = []
-        for cuts in grouped_passes(tokens, saved, self.fast_paths.pass_tokens(self.compute.pass_tokens, self.compute)):
-            with reading_once(self.trunk, samples[cuts[0].start].prompt, len(cuts)):
-                parts += [self(samples[rows], temperature, alike=alike)[0].logprobs for rows in cuts]
-        return torch.cat(parts)
+        passes = Passes(samples, self.fast_paths.pass_tokens(self.compute.pass_tokens, self.compute), 1, self.trunk)
+        return torch.cat([self(samples[rows], temperature, alike=alike)[0].logprobs for rows in passes])
 
     def logits(self, batch: ModelInputs) -> tuple[Tensor, Tensor]:
         """The model's own logits at the wanted positions, and the hidden states that they were made from."""

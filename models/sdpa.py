@@ -24,11 +24,13 @@ class SdpaPacked:
     """Costs each sequence's length squared. One mask over the whole row would cost the row's."""
 
     def __init__(self, segments: Segments, device: torch.device) -> None:
-        sizes = np.ceil(np.log2(np.maximum([segments.length, segments.shared], 16))).T @ [64, 1]
+        sizes = np.ceil(np.log2(np.maximum([segments.length, segments.seen], 16))).T @ [64, 1]
+        keys, counts = segments.keys(), segments.seen + segments.length
+        columns = segments.start, segments.length, segments.seen, counts.cumsum() - counts
         order, filled = np.empty(segments.length.sum(), np.int64), 0
         self._groups = []
         for size in np.unique(sizes):
-            start, length, root, shared = (column[sizes == size, None] for column in segments)
+            start, length, shared, first_key = (column[sizes == size, None] for column in columns)
             places = np.arange(length.max())
             seen = np.minimum(np.arange((shared + length).max()), shared + length - 1)
             order[(start + places)[places < length]] = filled + np.flatnonzero(places < length)
@@ -36,7 +38,7 @@ class SdpaPacked:
             self._groups.append(
                 _Group(
                     to_device(start + np.minimum(places, length - 1), device),
-                    to_device(np.where(seen < shared, root + seen, start + seen - shared), device),
+                    to_device(keys[first_key + seen], device),
                     to_device(shared[:, 0], device) if shared.any() else None,
                 )
             )
@@ -88,7 +90,8 @@ def check_against_sdpa(
     kernels: AttentionKernels, shape: AttentionShape, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Compare other kernels in `dtype` with these in fp32: outputs and gradients, on random states."""
-    segments = Segments(*np.array([(0, 150, 0, 0), (150, 7, 0, 140), (157, 1, 0, 140), (158, 34, 158, 0)]).T)
+    start, length, root, shared = np.array([(0, 150, 0, 0), (150, 7, 0, 140), (157, 1, 0, 140), (158, 24, 158, 0)]).T
+    segments = Segments(start, length, root, shared, opening=10)
     random, window = torch.Generator().manual_seed(0), 9 if shape.slides else None
     sizes = [(shape.heads, shape.key_width), (shape.key_heads, shape.key_width), (shape.key_heads, shape.value_width)]
     *states, slopes = (
@@ -99,8 +102,8 @@ def check_against_sdpa(
     def results(tried: AttentionKernels, dtype: torch.dtype) -> list[Tensor]:
         query, key, value = (state.to(dtype, copy=True).requires_grad_() for state in states)
         with torch.enable_grad():
-            packed = tried.packed(segments, device)(query, key, value, None, window)
-            gradients = torch.autograd.grad(packed, (query, key, value), slopes.to(dtype))
+            packed = tried.packed(segments, device)(query[:182], key, value, None, window)
+            gradients = torch.autograd.grad(packed, (query, key, value), slopes[:182].to(dtype))
         return [packed, *gradients, tried.scores(query.detach(), key.detach().mT)]
 
     for fast, plain in zip(results(kernels, dtype), results(SDPA, torch.float32), strict=True):

@@ -57,7 +57,7 @@ class Trial:
 
     @torch.no_grad()
     def check_held_prompt(self) -> None:
-        with self._trunk.holding(self._row.prompt):
+        with self._trunk.holding(self._row.prompt[:1]):
             held = self._trunk.hidden_states(self._trunk.batch([self._row]))
         require_close(held, self._alone, self.tolerance, "the outputs")
 

@@ -52,22 +52,25 @@ class ModelInputs:
         return states.flatten(0, 1).index_select(0, self.outputs)
 
 
-class _HeldPrompt:
-    """The keys and values of all its tokens but the last, at which each response's first output is read."""
+class _Opening:
+    """The keys and values of tokens that have been read once, for all the rows that open with them."""
 
-    def __init__(self, prompt: np.ndarray) -> None:
-        self.prompt = prompt
+    def __init__(self, ids: np.ndarray, shorter: "_Opening | None") -> None:
+        """It goes on from `shorter`."""
+        self.ids, self._shorter = ids, shorter
         self._made: dict[nn.Module, list[Tensor]] = {}
         self._leaves: dict[nn.Module, list[Tensor]] = {}  # the same, cut off from their graph: gradients add up here
 
     def opens(self, row: Row) -> bool:
-        return np.array_equal(row.prompt, self.prompt) and bool((row.outputs >= len(self.prompt) - 1).all())
+        size = len(self.ids)
+        return len(row.prompt) > size and np.array_equal(row.prompt[:size], self.ids) and not (row.outputs < size).any()
 
     def record(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        states = self._shorter.after_the_row(layer, key, value) if self._shorter else (key, value)
         if layer not in self._made:  # else it is gradient checkpointing's second run
-            self._made[layer] = [key, value]
-            self._leaves[layer] = [part.detach().requires_grad_(part.requires_grad) for part in (key, value)]
-        return key, value
+            made = self._made[layer] = [part.roll(-len(key), 0) if self._shorter else part for part in states]
+            self._leaves[layer] = [part.detach().requires_grad_(part.requires_grad) for part in made]
+        return states
 
     def after_the_row(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return torch.cat([key, self._leaves[layer][0]]), torch.cat([value, self._leaves[layer][1]])
@@ -93,7 +96,7 @@ class Trunk:
         self.kernels: AttentionKernels | None = None  # attention follows a Layout, so prompts can be shared
         self.holds_prompts = False  # `holding` can be used
         self.width = 0
-        self._held: _HeldPrompt | None = None
+        self._held: _Opening | None = None
         self._is_mixed = is_mixed
         self._own_attention = self.module.config._attn_implementation
         self._longest_row = longest_packed_row(model.config) or math.inf
@@ -110,27 +113,29 @@ class Trunk:
         return attention_named(self.module.config, self._own_attention)
 
     def batch(self, rows: Sequence[Row]) -> ModelInputs:
-        if (held := self._held) and all(map(held.opens, rows)):
-            return self._inputs(*pack_after_prompt(rows), held.after_the_row)
-        fits = self.kernels or sum(len(row.prompt) + len(row.rest) for row in rows) <= self._longest_row
-        return self._inputs(*(pack(rows, self.shares_prompts) if self.packs and fits else pad(rows)))
+        held = self._held if self._held and all(map(self._held.opens, rows)) else None
+        return self._batch(rows, held, held and held.after_the_row)
 
     @contextmanager
-    def holding(self, prompt: np.ndarray) -> Iterator[None]:
-        """Read a prompt once, for all the passes in this block. Their gradients go back through it when that ends."""
-        held = _HeldPrompt(prompt)
-        self.hidden_states(self._inputs(*pack([Row.at_end(prompt[:-1])], False), held.record))
+    def holding(self, opening: np.ndarray) -> Iterator[None]:
+        """Read these tokens once, for the rows in this block that open with them. Gradients go back at its end.
+
+        In another such block, they must be longer than that one's, and start with them.
+        """
+        shorter, held = self._held, _Opening(opening, self._held)
+        self.hidden_states(self._batch([Row.at_end(opening)], shorter, held.record))
         self._held = held
         try:
             yield
         finally:
-            self._held = None
+            self._held = shorter
         held.backward()
 
-    def _inputs(
-        self, arrays: dict[str, np.ndarray], outputs: np.ndarray, segments: Segments | None, cache: Cache | None = None
-    ) -> ModelInputs:
+    def _batch(self, rows: Sequence[Row], after: _Opening | None, cache: Cache | None) -> ModelInputs:
         device = self.module.device
+        fits = self.kernels or sum(len(row.prompt) + len(row.rest) for row in rows) <= self._longest_row
+        opening = len(after.ids) if after else 0
+        arrays, outputs, segments = pack(rows, self.shares_prompts, opening) if self.packs and fits else pad(rows)
         inputs: dict[str, Any] = {name: to_device(array, device) for name, array in arrays.items()}
         if self.kernels and segments:
             wanted = to_device(np.unique(outputs), device)
@@ -157,8 +162,12 @@ def pad(rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], np.ndarray, None]:
     return {"input_ids": ids, "attention_mask": is_real.astype(np.int64)}, outputs, None
 
 
-def pack(rows: Sequence[Row], share_prompts: bool) -> tuple[dict[str, np.ndarray], np.ndarray, Segments]:
-    """A shared prompt is laid down once, with the longest of its sequences. The others follow without it."""
+def pack(rows: Sequence[Row], share_prompts: bool, opening: int) -> tuple[dict[str, np.ndarray], np.ndarray, Segments]:
+    """A shared prompt is laid down once, with the longest of its sequences. The others follow without it.
+
+    The first `opening` tokens of all have been read before, and are left out.
+    """
+    rows = [Row(row.prompt[opening:], row.rest, row.outputs - opening) for row in rows] if opening else rows
     parts, segments, outputs, end = [], [], {}, 0
     for _, group in groupby(range(len(rows)), key=lambda at: rows[at].prompt.tobytes() if share_prompts else at):
         root = end
@@ -170,16 +179,7 @@ def pack(rows: Sequence[Row], share_prompts: bool) -> tuple[dict[str, np.ndarray
                 parts += [prompt[shared:], rest]
                 segments.append((end, length, root, shared))
                 end += length
-    table = Segments(*np.array(segments).T)
-    positions = np.arange(end) - np.repeat(table.start - table.shared, table.length)
+    table = Segments(*np.array(segments).T)._replace(opening=opening)
+    positions = np.arange(end) - np.repeat(table.start - table.seen, table.length)
     arrays = {"input_ids": np.concatenate(parts)[None], "position_ids": positions[None]}
     return arrays, np.concatenate([outputs[number] for number in range(len(rows))]), table
-
-
-def pack_after_prompt(rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], np.ndarray, Segments]:
-    """For rows with one prompt, whose keys will lie after the row's own. Each opens with that prompt's last token."""
-    shared = len(rows[0].prompt) - 1
-    arrays, outputs, table = pack([Row(row.prompt[shared:], row.rest, row.outputs - shared) for row in rows], False)
-    arrays["position_ids"] += shared
-    root = np.full_like(table.root, table.length.sum())
-    return arrays, outputs, table._replace(root=root, shared=table.shared + shared)

@@ -52,7 +52,7 @@ def letters(completions: list[str], **_: object) -> list[float]:
 
 def rarely(prompts: list[str], completions: list[str], **_: object) -> list[float]:
     """The groups of all other prompts tie."""
-    return [score * prompt.startswith(SOLVABLE) for prompt, score in zip(prompts, letters(completions), strict=True)]
+    return [score * prompt.endswith(SOLVABLE) for prompt, score in zip(prompts, letters(completions), strict=True)]
 
 
 def is_over(reward: float, kl: float) -> bool:

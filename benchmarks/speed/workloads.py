@@ -1,5 +1,6 @@
 """The work that is timed, and the arithmetic that it needs."""
 
+import os
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -32,23 +33,28 @@ def grpo(folder: Path) -> Job:
 
 def c1(folder: Path) -> Job:
     """4 prompts as long as GSM8K's first questions in the chat template, and 8 responses of 128 tokens to each."""
-    return _chat(folder, [96, 56, 87, 65], 128, microbatch=4)
+    return _chat(folder, [24, 72, 32, 63, 41], 128, microbatch=4)
 
 
 def c2(folder: Path) -> Job:
-    """2 prompts as long as those questions after five worked examples, and 8 responses of 64 tokens to each."""
-    return _chat(folder, [1136, 1096], 64, microbatch=2)
+    """2 such prompts, which open with the same five worked examples, and 8 responses of 64 tokens to each."""
+    return _chat(folder, [1064, 72, 32], 64, microbatch=2)
 
 
 def sparse(job: Job) -> Job:
     """Only the first prompt's responses get a reward."""
     first, *others = job.prompts
-    return replace(job, prompts=[SOLVABLE + first[first.index(" ", 1) :], *others], function="rarely")
+    return replace(job, prompts=[first[: first.rindex(" ")] + SOLVABLE, *others], function="rarely")
 
 
 def _chat(folder: Path, lengths: list[int], new_tokens: int, microbatch: int) -> Job:
-    """GRPO with no KL term and one optimiser step. `microbatch` is the size at which TRL's passes are fastest."""
-    job = Job(_policy(folder, CHAT_MODEL), None, _prompts(lengths, CHAT_MODEL), 8 * len(lengths), new_tokens, 1, 1, 2)
+    """GRPO with no KL term and one optimiser step. The first length is of what all prompts open with.
+
+    `microbatch` is the size at which TRL's passes are fastest.
+    """
+    opening, *questions = _prompts(lengths, CHAT_MODEL)
+    prompts = [opening + question for question in questions]
+    job = Job(_policy(folder, CHAT_MODEL), None, prompts, 8 * len(prompts), new_tokens, 1, 1, iterations=2)
     return replace(job, samples=8, lr=1e-6, beta=0, microbatch=microbatch, settings={"algorithm": "grpo"})
 
 
@@ -69,12 +75,12 @@ def sentiment(prompts: Path | None) -> Job:
 
 
 def needed_flops(job: Job) -> float:
-    """The matrix products of one iteration, with no padding, the head at responses only, and each prompt once."""
+    """The matrix products of one iteration: no padding, the head at responses only, and no token twice."""
     trunk, policy = forward_flops(job)
     has_own_critic = job.samples == 1 and job.settings.get("ppo.critic") != "shared"
     critic = trunk if has_own_critic else 0
     sampling_and_scoring = (2 if job.beta else 1) * policy + critic + (trunk if job.reward else 0)
-    trained = forward_flops(replace(job, prompts=job.prompts[:1]))[1] / len(job.prompts)
+    trained = forward_flops(replace(job, prompts=job.prompts[:1], batch_size=job.samples))[1]
     return sampling_and_scoring + 3 * job.epochs * (trained if job.function == "rarely" else policy + critic)
 
 
@@ -84,9 +90,11 @@ def forward_flops(job: Job) -> tuple[float, float]:
     with torch.device("meta"):
         layers = layers_of(AutoModelForCausalLM.from_config(config))
     weights = sum(weight.numel() for layer in layers for weight in layer.parameters() if weight.ndim == 2)
-    lengths, new = np.array([len(ids) for ids in tokenizer(job.prompts)["input_ids"]]), job.new_tokens
-    tokens = np.mean(lengths / job.samples + new - 1)
-    pairs = np.mean(lengths**2 / 2 / job.samples + new * (lengths + new / 2))
+    prompts, new = tokenizer(job.prompts)["input_ids"], job.new_tokens
+    lengths, opening = np.array(list(map(len, prompts))), len(os.path.commonprefix(prompts))  # noqa: RUF071
+    tokens = opening / job.batch_size + np.mean((lengths - opening) / job.samples + new - 1)
+    pairs = np.mean((lengths**2 - opening**2) / 2 / job.samples + new * (lengths + new / 2))
+    pairs += opening**2 / 2 / job.batch_size
     trunk = job.batch_size * float(2 * weights * tokens + 4 * len(layers) * config.hidden_size * pairs)
     return trunk, trunk + job.batch_size * 2 * config.hidden_size * config.vocab_size * new
 

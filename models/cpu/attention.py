@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class _Part(NamedTuple):
 class CopylessPacked:
     def __init__(self, segments: Segments, device: torch.device) -> None:
         self._segments, self._device = segments, device
-        self._longest = int((segments.shared + segments.length).max())
+        self._longest = int((segments.seen + segments.length).max())
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         is_short = len(query) < _SHORTEST_MEAN * len(self._segments.start) and self._longest < 4 * _SHORTEST_MEAN
@@ -47,9 +48,10 @@ class CopylessPacked:
 
     @cached_property
     def _parts(self) -> list[_Part]:
-        """Each segment by itself; then each run of segments with the prompt that they share."""
-        parts, prompts = [], []
-        rows = zip(*(column.tolist() for column in self._segments), strict=True)
+        """Each segment by itself; then all with the opening, and each run of them with the prompt that they share."""
+        (*columns, opening), end = self._segments, int(self._segments.length.sum())
+        parts, prompts = [], [_Part(slice(0, end), slice(end, end + opening))] * bool(opening)
+        rows = np.stack(columns, 1).tolist()
         for (root, shared), run in groupby(rows, key=lambda row: row[2:]):
             spans = [slice(start, start + length) for start, length, *_ in run]
             parts += map(_Part, spans, spans)

@@ -22,15 +22,10 @@ class FlashPacked:
     """The kernel's causal mask aligns at the end, so a segment's keys may open with a shared prompt."""
 
     def __init__(self, segments: Segments, device: torch.device) -> None:
-        start, length, root, shared = segments
-        self._starts = [
-            to_device(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (length, shared + length)
-        ]
-        self._longest = int(length.max()), int((shared + length).max())
-        self._segments, self._keys = segments, None
-        if shared.any():
-            runs = zip(np.stack([root, start], 1).flat, np.stack([shared, length], 1).flat, strict=True)
-            self._keys = to_device(np.concatenate([first + np.arange(count) for first, count in runs]), device)
+        lengths = segments.length, segments.seen + segments.length
+        self._starts = [to_device(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in lengths]
+        self._longest = int(lengths[0].max()), int(lengths[1].max())
+        self._segments, self._keys = segments, to_device(segments.keys(), device) if segments.seen.any() else None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         return without_keeping_copies(self._attend, self._segments)(query, key, value, scale, window)
