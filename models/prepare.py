@@ -19,6 +19,7 @@ from .compute import Compute
 from .cpu.attention import COPYLESS
 from .cpu.last_layer import SkipUnwantedOutputs
 from .cpu.matmul import amd_vectors
+from .cpu.norms import fuse_rms_norms
 from .cuda.kernels import FLASH
 from .experts import multiply_experts_in_bf16
 from .lora import Adapters, add_adapters
@@ -67,8 +68,10 @@ def prepare(model: PreTrainedModel, compute: Compute, use: Use = Use()) -> Prepa
     _fuse_gelu(model)
     if is_mixed:
         multiply_experts_in_bf16(model)
-    has_onednn = compute.device == "cpu" and amd_vectors() and not (compute.uses_bf16 or compute.compiles)
-    if has_onednn and paths.attempt("onednn", partial(check_product, FP32, model.device)):
+    is_eager_fp32 = compute.device == "cpu" and not (compute.uses_bf16 or compute.compiles)
+    if is_eager_fp32:
+        fuse_rms_norms(model)
+    if is_eager_fp32 and amd_vectors() and paths.attempt("onednn", partial(check_product, FP32, model.device)):
         use_fastest_products(model)
     head_products = FP32 if is_classifier(model) else _head_products(model, compute, paths)
 

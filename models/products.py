@@ -44,7 +44,8 @@ def _fastest_forward(layer: Any, inputs: Tensor) -> Tensor:
     if not inputs.numel():
         return type(layer).forward(layer, inputs)
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    outputs: Any = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, layer.bias, FP32)
+    factors = inputs.reshape(-1, inputs.shape[-1]), weight, layer.bias
+    outputs: Any = _Linear.apply(*factors, FP32) if torch.is_grad_enabled() else product(*factors)
     return outputs.view(*inputs.shape[:-1], -1)
 
 

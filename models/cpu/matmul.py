@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-SMALLEST_WEIGHT = 2**17  # below this, oneDNN's set-up costs more than it saves
+SMALLEST_WEIGHT = 2**16  # below this, oneDNN's set-up costs more than it saves
 _FEW_ROWS = 32
 _VOCABULARY = 2**14
 
@@ -38,4 +38,4 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
