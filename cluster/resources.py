@@ -49,6 +49,15 @@ def local_node(gpus: float) -> Node:
     return Node("", local_cores(), gpus, memory=memory, **(local_gpus() if gpus else {}))
 
 
+def free_memory() -> float:
+    """What this machine has to spare, within this process's container."""
+    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with suppress(OSError, ValueError, KeyError):
+        used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))  # cached files would give way
+        free = min(free, int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return max(free, 0)
+
+
 def local_gpus() -> dict[str, Any]:
     """A `Node`'s fields about its GPUs, or none. The driver's own tool is asked, since torch would claim memory."""
     command = ["nvidia-smi", "--query-gpu=memory.total,compute_cap", "--format=csv,noheader,nounits"]

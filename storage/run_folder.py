@@ -13,6 +13,7 @@ from typing import Any
 from filelock import Timeout
 
 from ..config.errors import InputError, RunError
+from .background import BackgroundWriter
 from .checkpoints import Checkpoints
 from .files import FileChunk, remove_folder, remove_partials, undo_half_replacements, write_file, write_json
 from .run import Metrics, Run, run_lock
@@ -54,6 +55,7 @@ class RunFolder:
         self.run = Run(path)
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.pinned = Checkpoints(path / "pinned")
+        self.saving = BackgroundWriter()
         self.outdated_scores = path / ".outdated-scores"  # exists until a changed scorer has seen the evaluations
 
     @staticmethod
@@ -157,14 +159,24 @@ class RunFolder:
         files = (file for file in (self.path / kind).glob("*.parquet") if file.stem.isdecimal())
         return dict(sorted((int(file.stem), file) for file in files))
 
-    def save_checkpoint(self, iteration: int, chunks: Iterable[FileChunk], keep: int) -> None:
-        """Older checkpoints go only once the new one is in place."""
-        self.checkpoints.save(iteration, chunks)
-        self.checkpoints.keep_only(self.checkpoints.iterations()[-keep:])
-        self._drop_outdone_pins()
+    def save_checkpoint(self, iteration: int, chunks: Iterable[FileChunk], keep: int, buffer: float = 0) -> None:
+        """With a `buffer`, up to that many bytes may still be unwritten when this returns. `saving` has them."""
+
+        def save(arriving: Iterable[FileChunk]) -> None:
+            """Older checkpoints go only once the new one is in place."""
+            self.checkpoints.save(iteration, arriving)
+            self.checkpoints.keep_only(self.checkpoints.iterations()[-keep:])
+            self._drop_outdone_pins()
+
+        self.saving.wait()
+        if buffer:
+            self.saving.start(save, chunks, buffer)
+        else:
+            save(chunks)
 
     def pin(self, iteration: int, chunks: Iterable[FileChunk]) -> None:
         """Keep this state as the best so far."""
+        self.saving.wait()  # which pins are outdone depends on which checkpoints there are
         self.pinned.save(iteration, chunks)
         self._drop_outdone_pins()
 

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from ..cluster.members import LearnerLostError
+from ..cluster.resources import free_memory
 from ..cluster.signals import Interrupts
 from ..config.errors import KleashError, RunError
 from ..evaluation.evaluator import Evaluator, Record
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_ITERATIONS_ALLOWED = 5
 _LOOKAHEAD = 100_000  # iterations in which evaluations are counted, for the time left
+_CHECKPOINT_BUFFER = 16 * 2**30  # of one that is being written, the driver holds at most this
 
 
 class Trainer:
@@ -38,7 +40,8 @@ class Trainer:
         self._job, self._actors, self._folder = job, actors, folder
         self._callbacks, self._interrupts = callbacks, interrupts
         self._evaluators: list[Evaluator] = []
-        self._done = self._saved = self._idle = 0
+        self._done = self._idle = 0
+        self._saved = 0  # the newest checkpoint's iteration. Until `folder.saving` is done, it may not be whole
         self._is_stopping = False
         self._is_evaluated = False  # iteration `_done`
         self._is_concluded = True  # it has had any evaluation that is due, and the guard's decision on that
@@ -80,6 +83,7 @@ class Trainer:
                 return "stopped"
             if self._interrupts.requested:
                 return "interrupted"
+            self._folder.saving.check()
             self._conclude(self._iterate(self._done + 1))
         return "finished"
 
@@ -126,6 +130,7 @@ class Trainer:
     def _conclude(self, metrics: Metrics, must_checkpoint: bool = False) -> None:
         decision = self._job.decide(self._done, metrics)
         if rollback := decision.rollback:
+            self._folder.saving.wait()
             pinned = self._folder.pinned.whole(rollback.to)
             self._can_save = False
             self._job.roll_back(rollback, pinned)
@@ -134,7 +139,8 @@ class Trainer:
         if decision.stops:
             self._stop()
         if must_checkpoint or self._done % self._job.settings.checkpoint.every == 0:
-            self._checkpoint(even_if_saved=must_checkpoint)
+            goes_on = self._done < self._job.iterations and not (self._is_stopping or self._interrupts.requested)
+            self._checkpoint(even_if_saved=must_checkpoint, in_background=goes_on and not must_checkpoint)
         if asks_to_stop(self._callbacks, metrics):
             self._stop()
 
@@ -174,19 +180,34 @@ class Trainer:
         evaluations = (max(due, 1) + (self._done == 0)) * len(self._evaluators)
         return {"sampling": len(ahead), "training": len(ahead), "evaluating": evaluations}
 
-    def _checkpoint(self, even_if_saved: bool = False) -> None:
-        if self._done > self._saved or even_if_saved:
-            marks = [] if self._is_concluded else [FileChunk(UNCONCLUDED, b"")]
-            chunks = chain(self._actors.learner.stream(Learner.checkpoint), marks, self._job.checkpoint_files())
+    def _checkpoint(self, even_if_saved: bool = False, in_background: bool = False) -> None:
+        """The state has been copied when this returns. Unless `in_background`, it is on the disk too."""
+        with Phase("saving a checkpoint"):
+            self._folder.saving.wait()
+            if self._done > self._saved or even_if_saved:
+                marks = [] if self._is_concluded else [FileChunk(UNCONCLUDED, b"")]
+                chunks = chain(self._actors.learner.stream(Learner.checkpoint), marks, self._job.checkpoint_files())
+                buffer = min(_CHECKPOINT_BUFFER, free_memory() / 4) if in_background else 0
+                self._folder.save_checkpoint(self._done, chunks, self._job.settings.checkpoint.keep, buffer)
+                self._saved = self._done
+
+    def _finish_saving(self) -> None:
+        """Whatever ends the training. If the checkpoint fails, the one before is the newest again."""
+        try:
             with Phase("saving a checkpoint"):
-                self._folder.save_checkpoint(self._done, chunks, self._job.settings.checkpoint.keep)
-            self._saved = self._done
+                self._folder.saving.wait()
+        finally:
+            if self._saved not in (whole := self._folder.checkpoints.iterations()):
+                self._saved = max(whole, default=0)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
         """When a scorer, a callback or the workers fail, the learner is sound and its work worth keeping."""
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._finish_saving()
         except LearnerLostError:
             raise
         except Exception:

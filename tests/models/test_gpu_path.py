@@ -21,7 +21,7 @@ from kleash.rollout_workers.engine.generation import Generation
 from kleash.rollout_workers.engine.pool_runner import GPU_STEPS, PoolRunner
 from support.fake_cuda import fake_cuda
 from support.models import generate, load_policy, plain_log_probs, random_sequences, samples_of, save_causal
-from support.runs import changed, weights_hash
+from support.runs import changed, names_in, wait_until, weights_hash
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPTS = [prompt for prompt in random_sequences(0, [1, 9, 3, 20, 2]) for _ in range(2)]
@@ -159,6 +159,7 @@ def test_a_deterministic_run_learns_and_resumes_to_the_same_weights(task, tmp_pa
 
     def copy_as_if_killed(metrics):
         if metrics["iteration"] == 7:
+            wait_until(lambda: names_in(tmp_path / "whole" / "checkpoints") == ["000004", "000006"], "saving")
             shutil.copytree(tmp_path / "whole", tmp_path / "killed")
 
     run = train(settings, out=tmp_path / "whole", iterations=8, callbacks=[copy_as_if_killed])

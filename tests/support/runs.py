@@ -6,6 +6,7 @@ import json
 import logging
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from contextlib import chdir, redirect_stderr, redirect_stdout
@@ -20,6 +21,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from kleash.cli import main as command_line
 from kleash.config.loading import layered, load_settings
 from kleash.data.prompts import Purpose, Shard
+from kleash.storage.background import BackgroundWriter
 from kleash.trainer.online.plan import make_plan
 from kleash.trainer.online.settings import TrainSettings
 
@@ -126,6 +128,24 @@ def kleash_here(*arguments, cwd=".", encoding="utf-8"):
         finally:
             logger.setLevel(level)
     return subprocess.CompletedProcess(arguments, status, written.getvalue().decode(encoding), err.getvalue())
+
+
+def names_in(folder):
+    """Hidden ones too, such as that of a checkpoint that is being written or removed."""
+    return sorted(path.name for path in folder.iterdir())
+
+
+def lag_the_disk(patch):
+    """A write in the background begins only when the run waits for it: as late as can be, and the same each time."""
+    start, wait, gates = BackgroundWriter.start, BackgroundWriter.wait, []
+
+    def late_start(writer, write, chunks, buffer):
+        gate = threading.Event()
+        start(writer, lambda arriving: (gate.wait(), write(arriving)), list(chunks), buffer)
+        gates.append(gate)
+
+    patch.setattr(BackgroundWriter, "start", late_start)
+    patch.setattr(BackgroundWriter, "wait", lambda writer: ([gate.set() for gate in gates], wait(writer)))
 
 
 def wait_until(condition, what, seconds=180):

@@ -12,7 +12,7 @@ from kleash.cluster.members import LearnerLostError
 from kleash.rewards.function import FunctionScorer
 from kleash.trainer.in_process import LocalLearner, LocalWorkers
 from support.guarded import hackable_task, outcome
-from support.runs import assert_each_iteration_once, changed
+from support.runs import assert_each_iteration_once, changed, lag_the_disk
 
 GUARDS = {
     "rollback": {"guard": {"action": "rollback", "beta_floor": 8}, "iterations": 10},
@@ -32,6 +32,7 @@ class Saboteur:
 
     def __init__(self, patch, out):
         self.out, self.aim, self.moments, self.struck = out, None, dict.fromkeys(PARTS, 0), []
+        lag_the_disk(patch)  # so that one thread writes at a time, and the moments have one order
         self._before(patch, os, "fsync", lambda *_: "driver")
         self._before(patch, os, "rename", lambda *_: "driver")
         self._before(patch, LocalLearner, "call", lambda *_: "learner")
