@@ -52,7 +52,7 @@ class Classifier(nn.Module):
         return self.model.get_submodule("score")(hidden.float())
 
     def _padded(self, rows: Sequence[Ids], value: int) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], True, value).to(self.model.device)
+        return pad_sequence([torch.tensor(row) for row in rows], True, value).to(self.model.device, non_blocking=True)
 
 
 def token_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:

@@ -37,8 +37,9 @@ class Weights:
         size = sum(_padded_size(shape, dtype) for shape in shapes.values()) * dtype.itemsize
         # torch keeps pinned memory for reuse, so each version after the first finds it ready.
         weights = Weights(shapes, dtype, torch.empty(size, dtype=torch.uint8, pin_memory=first.is_cuda).numpy())
+        *_, last = tensors  # copies from a GPU end in order, so waiting for this one is waiting for all
         for name, view in weights.views().items():
-            view.copy_(whole(tensors[name]).to(dtype))  # rounded before it leaves the GPU
+            view.copy_(whole(tensors[name]).to(dtype), non_blocking=name != last)  # rounded before it leaves the GPU
         return weights
 
     def views(self) -> dict[str, Tensor]:
@@ -92,7 +93,7 @@ class WeightLoader:
                 for name, view in (item for part in version for item in part.views().items()):
                     parameter = self._parameters[name]
                     if self._copies:
-                        parameter.data.copy_(view)
+                        parameter.data.copy_(view, non_blocking=True)
                     else:
                         replaced[name], parameter.data = parameter.data, view.to(parameter.dtype)
                 self._copied = stamps if self._copies else []

@@ -68,9 +68,9 @@ class ModelScorer(Scorer):
         order = sorted((row for row, (ids, *_) in enumerate(encoded) if ids), key=lambda row: len(encoded[row][0]))
         sequences, types = [encoded[row][0] for row in order], [encoded[row][1] for row in order if encoded[row][1]]
         values: list[float | None] = [float("nan")] * len(encoded)
-        for rows in microbatches([len(sequence) for sequence in sequences], self._pass_tokens):
-            scores = self._from_logits(self._classifier.logits(sequences[rows], types[rows]))
-            for row, score in zip(order[rows], scores.tolist(), strict=True):
+        passes = microbatches([len(sequence) for sequence in sequences], self._pass_tokens)
+        if logits := [self._classifier.logits(sequences[rows], types[rows]) for rows in passes]:
+            for row, score in zip(order, self._from_logits(torch.cat(logits)).tolist(), strict=True):
                 values[row] = score
         return Scores(values, cut=[was_cut for *_, was_cut in encoded])
 
