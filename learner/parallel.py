@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,13 @@ from transformers.pytorch_utils import Conv1D
 from ..models.compute import Compute
 from ..models.experts import expert_weights
 from ..models.parts import layers_of
-from ..models.trunk import microbatches
+from ..models.passes import grouped_passes
 
 
 class Microbatch(NamedTuple):
     rows: slice
     counts: bool  # false for a dummy, which a rank runs only to make as many collective calls as the others
-    is_last: bool
+    is_last: bool  # of several ranks' passes
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class DataParallel:
         plans = [
             [
                 (share.start + cut.start, share.start + cut.stop)
-                for cut in microbatches(tokens[share], budget, saved[share])
+                for cut in chain(*grouped_passes(tokens[share], saved[share], budget))
             ]
             for share in balanced(tokens - saved, self.world_size)
         ]
@@ -65,6 +66,11 @@ class DataParallel:
     def total(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
             dist.all_reduce(tensor)
+        return tensor
+
+    def largest(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
 
