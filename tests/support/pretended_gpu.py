@@ -1,4 +1,4 @@
-"""`device=cuda` on a CPU, with real numbers: some of the memory is called the GPU's, and torch's rules are applied to it.
+"""`device=cuda` on a CPU, with real numbers: some of the memory is called the GPU's, and torch's rules apply to it.
 
 An operator refuses tensors from both sides, numpy refuses the GPU's, and whatever would make the host wait for the GPU
 is counted. It judges calls from Python, by the lists below, and not what torch does inside them. The kernels and graphs
