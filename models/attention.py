@@ -76,6 +76,7 @@ class Layout:
     attend: Attend
     wanted: Tensor | None = None  # the positions whose outputs are read, if not all
     cache: Cache | None = None
+    decodes: bool = False  # each token is the newest of a sequence in the KV pool
 
 
 def attend_by_layout(

@@ -18,13 +18,13 @@ from .checks import FastPaths, UnsuitedError, require_close
 from .compute import Compute
 from .cpu.attention import COPYLESS
 from .cpu.last_layer import SkipUnwantedOutputs
-from .cpu.matmul import amd_vectors
+from .cpu.matmul import amd_vectors, has_bf16
 from .cpu.norms import fuse_rms_norms
 from .cuda.kernels import FLASH
 from .experts import multiply_experts_in_bf16
 from .lora import Adapters, add_adapters
 from .parts import is_classifier, layers_of, text_layers_of
-from .products import BF16, FP32, ROUNDED_FP32, Products, check_product, sum_in_fp32, use_fastest_products
+from .products import BF16, CPU_BF16, FP32, ROUNDED_FP32, Products, check_product, sum_in_fp32, use_fastest_products
 from .sdpa import SDPA, check_against_sdpa
 from .source import is_causal
 from .trial import Trial, check_scores_one_token
@@ -112,10 +112,10 @@ def _fuse_gelu(model: nn.Module) -> None:
 def _head_products(model: PreTrainedModel, compute: Compute, paths: FastPaths) -> Products:
     if not compute.uses_bf16:
         return FP32
-    is_native = compute.is_gpu and paths.attempt(
-        "bf16_head", partial(check_product, BF16, torch.device(compute.device))
-    )
-    products = BF16 if is_native else ROUNDED_FP32
+    products = BF16 if compute.is_gpu else CPU_BF16
+    check = partial(check_product, products, torch.device(compute.device))
+    if not ((compute.is_gpu or has_bf16()) and paths.attempt("bf16_head", check)):
+        products = ROUNDED_FP32
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         sum_in_fp32(head, products)
     return products

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .checks import require_close
+from .cpu import matmul
 from .cpu.matmul import SMALLEST_WEIGHT, product
-from .cuda.kernels import bf16_product
+from .cuda import kernels
 
 
 class Products(NamedTuple):
@@ -22,8 +23,8 @@ class Products(NamedTuple):
 
 
 FP32 = Products(Tensor.float, product)
-BF16 = Products(Tensor.bfloat16, bf16_product)
-# The same numbers as BF16, on any device. The learner rounds its fp32 head as the workers' copy was rounded.
+BF16, CPU_BF16 = (Products(Tensor.bfloat16, device.bf16_product) for device in (kernels, matmul))
+# The same numbers as those, on any device. The learner rounds its fp32 head as the workers' copy was rounded.
 ROUNDED_FP32 = Products(lambda tensor: tensor.bfloat16().float(), product)
 
 

@@ -31,7 +31,7 @@ def sized(demand: Demand, needs: Callable[[], Needs], nodes: Sequence[Node], dev
         is_long = needed.learner is not None and needed.learner.total_tokens >= _TOKENS_THAT_REPAY_COMPILING
         demand = replace(demand, compile=is_long and not (demand.learner and demand.learner.fsdp))
     workers = needed.workers
-    pool_tokens = workers.pool_tokens(int(demand.workers.shard_size)) if workers and demand.workers else 0
+    pool_tokens = workers.pool_tokens(demand) if workers and demand.workers else 0
     if not any(node.gpu_memory for node in nodes) or not any(node.cores for node in nodes):
         return _with_memory(demand, _UNKNOWN_GPU_MICROBATCH, pool_tokens)
 

@@ -15,6 +15,7 @@ from ..models.footprint import Footprint, footprint
 from ..models.head import chunk_logits
 from ..models.text import PolicyTokenizer
 from ..rollout_workers.agents.spec import shown_prompt
+from ..rollout_workers.engine.pages import PAGE_TOKENS
 from ..rollout_workers.engine.scheduler import MAX_ROWS
 from ..rollout_workers.stages import ReferenceSpec, StageSpec
 from ..rollout_workers.worker import WorkerSpec
@@ -23,6 +24,7 @@ from .workers import scorers_of
 FP32 = 4
 _MIXED = 3  # bytes for an activation under autocast: most are bf16, but norms and the residual stream are fp32
 _PROMPTS_MEASURED = 64
+_POOL_PADDING = 1.27  # its tensors grow by an eighth at a time, and a CUDA graph reads up to an eighth too many pages
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,14 @@ def as_planned(precision: str, device: str, nodes: Sequence[Node]) -> Compute:
 
 
 def learner_need(
-    models: Mapping[str, Footprint], tokens: float, checkpointing: bool, learners: Replicas, compute: Compute
+    models: Mapping[str, Footprint],
+    tokens: float,
+    checkpointing: bool,
+    learners: Replicas,
+    compute: Compute,
+    group: int,
 ) -> Need:
-    """Of one learner that trains these models one after the other, on microbatches of `tokens`."""
+    """Of one learner that trains these models one after the other, on passes of `tokens`, with `group` to a prompt."""
     first = next(iter(models.values()))
     trained = sum(model.trained for model in models.values())
     frozen = sum(model.parameters for model in models.values()) - trained
@@ -55,19 +62,20 @@ def learner_need(
     working += (
         FP32 * (3 if compute.is_gpu else 2) * min(chunk_logits(compute), tokens * first.vocabulary) * bool(first.head)
     )
+    if group > 1:  # each response's copy of its prompt's keys and values: kept if few, or else made for one layer
+        working += tokens * first.cached * compute.dtype.itemsize * max(1, 2 * group / first.layers)
     if not frozen:
         working += FP32 * 2 * first.head  # its gradient, and the embeddings', before they are added up
     shards = learners.replicas if learners.fsdp else 1
-    frozen_bytes = FP32 if shards > 1 else compute.dtype.itemsize
-    if compute.uses_bf16 and not checkpointing:  # the backward pass keeps the bf16 copies of fp32 weights
-        working += 2 * (first.parameters if frozen_bytes == FP32 else first.trained)
+    if compute.uses_bf16 and not checkpointing and shards == 1:  # backward keeps the bf16 copies of fp32 weights
+        working += 2 * first.trained
     if learners.replicas > shards:
         working += FP32 * trained  # DDP's buckets, beside the gradients that are being added up
     if shards > 1:  # gathered for a moment: embeddings and head, and two layers with their gradients
         outer = first.head + first.untied_head
-        working += FP32 * (2 * outer + 4 * (first.parameters - outer) / first.layers)
+        working += 2 * FP32 * outer + 2 * (compute.dtype.itemsize + FP32) * (first.parameters - outer) / first.layers
     holds = ", ".join([*models, *["sharded"] * (shards > 1)])
-    return Need("learner", holds, (4 * FP32 * trained + frozen_bytes * frozen) / shards, working)
+    return Need("learner", holds, (4 * FP32 * trained + compute.dtype.itemsize * frozen) / shards, working)
 
 
 class LearnerNeeds(NamedTuple):
@@ -76,10 +84,13 @@ class LearnerNeeds(NamedTuple):
     total_tokens: float  # about how many the whole run will train on
     step_tokens: float = math.inf  # in one optimiser step
     sequence: int = 0  # the longest, which no microbatch can split
+    group: int = 1  # the responses to one prompt
+    prompt: int = 0  # the longest. A group's is held beside its microbatches
 
     def of_one(self, learners: Replicas, microbatch_tokens: int, compute: Compute) -> Need:
-        tokens = max(min(microbatch_tokens, self.step_tokens / learners.replicas), self.sequence)
-        return learner_need(self.models, tokens, self.checkpointing, learners, compute)
+        most = microbatch_tokens + self.prompt * (self.group > 1)
+        tokens = max(min(most, self.step_tokens / learners.replicas), self.sequence)
+        return learner_need(self.models, tokens, self.checkpointing, learners, compute, self.group)
 
 
 class WorkerNeeds:
@@ -94,11 +105,11 @@ class WorkerNeeds:
         self._scorers = {name: footprint(model, is_classifier=True) for name, model in models if model}
         tokenizer, listed, limits = PolicyTokenizer(worker.model), prompts.training.prompts, worker.limits
         some = (shown_prompt(prompt, worker.agent) for _, prompt in listed[:: max(len(listed) // _PROMPTS_MEASURED, 1)])
-        longest = max(len(tokenizer.prompt_ids(prompt, limits.prompt_tokens)[0]) for prompt in some)
+        self.prompt = max(len(tokenizer.prompt_ids(prompt, limits.prompt_tokens)[0]) for prompt in some)
         # Few observations are as long as they may be, so each counts as no longer than a turn.
         observation = worker.rollout.max_observation_tokens if isinstance(worker.rollout, TurnSettings) else 0
         observed = (limits.turns - 1) * min(observation, limits.turn_tokens)
-        sequence = longest + limits.turns * limits.turn_tokens + observed
+        sequence = self.prompt + limits.turns * limits.turn_tokens + observed
         self.sequence = min(sequence, limits.episode_tokens or sequence)
 
     def broadcast(self, demand: Demand) -> float:
@@ -109,10 +120,16 @@ class WorkerNeeds:
     def kv_bytes_per_token(self) -> int:
         return max(self._bytes * self.policy.cached, 1)
 
-    def pool_tokens(self, shard_size: int) -> int:
+    def tokens_of(self, responses: int, group: int) -> int:
+        """With each prompt once."""
+        return math.ceil(responses / group) * self.prompt + responses * (self.sequence - self.prompt)
+
+    def pool_tokens(self, demand: Demand) -> int:
         """For a whole shard, with half to spare: only some prompts were measured."""
-        pools = min(self._worker.limits.turns, 2)  # an agent also saves its keys and values between turns
-        return pools * min(shard_size, MAX_ROWS) * self.sequence * 3 // 2
+        assert demand.workers
+        rows, halves = min(int(demand.workers.shard_size), MAX_ROWS), min(self._worker.limits.turns, 2)
+        # Between turns, an agent's sequences may keep only half of the pool.
+        return halves * (self.tokens_of(rows, demand.group_size) + 2 * rows * PAGE_TOKENS) * 3 // 2
 
     def of_one(self, demand: Demand) -> Need:
         """On a CPU its policy is the broadcast itself. With LoRA and no teacher, it is the reference too."""
@@ -122,9 +139,9 @@ class WorkerNeeds:
         if has_lora := self._worker.lora.rank:
             frozen["reference" if self._reference is policy else "base model"] = self._bytes * policy.parameters
         weights = self._bytes * policy.parameters if self._compute.is_gpu and not has_lora else 0
-        pool = self.pool_tokens(shard_size)
-        pool = max(min(pool, limit), self.sequence) if isinstance(limit, int) else pool
-        rows = min(shard_size, MAX_ROWS, pool // self.sequence)
+        pool = self.pool_tokens(demand)
+        pool = max(min(pool, _POOL_PADDING * limit), self.sequence) if isinstance(limit, int) else pool
+        rows = min(shard_size, MAX_ROWS, 2 * pool // (self.sequence - self.prompt))
         copies = 16 if demand.workers.sampling.truncates else 6  # of the logits
         sampling = pool * self.kv_bytes_per_token + FP32 * copies * rows * policy.vocabulary
         return Need(

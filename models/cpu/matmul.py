@@ -1,4 +1,4 @@
-"""The fastest fp32 matrix product that the CPU has.
+"""The fastest matrix products that the CPU has.
 
 torch multiplies with MKL. On AMD processors, that leaves AVX-512 unused and is slow for the few rows of a decoding
 step; oneDNN, also inside torch, is neither. The choice follows the processor's type and the shapes, and never a
@@ -26,15 +26,33 @@ def amd_vectors() -> str | None:
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right.T + bias, with no gradient."""
-    vectors = amd_vectors() if left.is_cpu and right.numel() >= SMALLEST_WEIGHT else None
-    if vectors == "avx2" and right.is_contiguous() and len(left) <= _FEW_ROWS:
+    return product_in_any_layout(left, right, bias).contiguous()
+
+
+def product_in_any_layout(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The result may lie in memory column by column."""
+    is_suited = left.is_cpu and left.dtype == torch.float32 and right.numel() >= SMALLEST_WEIGHT
+    vectors = amd_vectors() if is_suited else None
+    if vectors == "avx2" and right.is_contiguous() and left.shape[0] <= _FEW_ROWS:
         # oneDNN repacks its second factor at each call, so that should be the small one. If it has gaps,
         # as one position of a batch does, oneDNN takes a thousand times as long.
-        outputs = _onednn(right, left.contiguous()).T.contiguous()
+        outputs = _onednn(right, left if left.stride() == (1, left.shape[0]) else left.contiguous()).T
         return outputs if bias is None else outputs.add_(bias)
-    if vectors == "avx512" or (vectors and right.is_contiguous() and len(right) >= _VOCABULARY):
+    if vectors == "avx512" or (vectors and right.is_contiguous() and right.shape[0] >= _VOCABULARY):
         return _onednn(left, right, bias)
     return nn.functional.linear(left, right, bias)
+
+
+def has_bf16() -> bool:
+    """Whether the processor multiplies bf16 numbers itself."""
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def bf16_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """From bf16 factors, in fp32. A CPU's kernel rounds its fp32 sums, so a second call finds what that lost."""
+    rounded = left @ right.T
+    outputs = torch.addmm(rounded, left, right.T, beta=-1).float().add_(rounded)
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from ...config.errors import InputError, RunError
 from ...config.train import Sampling
 from ...models.checks import UnsuitedError
+from ...models.cpu.lean_layers import LeanLayer, can_be_lean
+from ...models.parts import text_layers_of
 from ...models.policy import Policy
 from ...models.trial import trial_ids
 from ...storage.meter import counting
@@ -119,10 +121,18 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
     # A graph must be able to record top-p and top-k too. These keep nearly all, so that the log-probs can be compared.
     trial = Sampling(1.0, 1 - 1e-9) if sampling.truncates else Sampling()
     tolerance = 0.15 if is_bf16 else 1e-3
+    pooled = partial(PoolRunner, policy, sampling=Sampling(), uses_graphs=False, page_tokens=2)
     if not policy.trunk.kernels:
         paths.off("kv_pool", "it needs shared_prompts")
-    elif passes("kv_pool", lambda: PoolRunner(policy, Sampling(), False, 2), tolerance):
-        replays = policy.compute.is_gpu and passes("cuda_graphs", lambda: PoolRunner(policy, trial, True, 2), tolerance)
+    elif passes("kv_pool", pooled, tolerance):
+        layers = text_layers_of(policy.model)
+        if not (policy.compute.is_gpu or policy.compute.compiles) and layers and all(map(can_be_lean, layers)):
+            lean = list(map(LeanLayer, layers))
+            for layer in [] if passes("lean_layers", pooled, tolerance) else lean:
+                layer.undo()
+        replays = policy.compute.is_gpu and passes(
+            "cuda_graphs", partial(pooled, sampling=trial, uses_graphs=True), tolerance
+        )
         return Engine(PoolRunner(policy, sampling, replays), pool_tokens)
     if policy.compute.is_gpu:
         paths.off("cuda_graphs", "it needs kv_pool")

@@ -100,7 +100,7 @@ class PoolRunner:
         (tokens, positions), rows = newest.unbind(1), len(newest)
         targets = places.gather(1, positions[:, None] // self.page_tokens)[:, 0], positions % self.page_tokens
         attend = PagedAttention(positions, numbers, shelves, self._kernels.scores)
-        layout = Layout(attend, cache=self._pool.for_decoding(targets))
+        layout = Layout(attend, cache=self._pool.for_decoding(targets), decodes=True)
         output, hidden = self._policy.run(
             input_ids=tokens[None], position_ids=positions[None], layout=layout, use_cache=False
         )

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from kleash.models.checks import UnsuitedError
 from kleash.models.cpu import matmul
-from kleash.models.products import use_fastest_products
+from kleash.models.products import CPU_BF16, check_product, use_fastest_products
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -29,3 +30,9 @@ def test_the_fast_linear_layer_equals_the_plain_one_in_outputs_and_gradients(row
         return outputs, torch.autograd.grad(outputs.square().sum() + outputs.sum(), leaves)
 
     torch.testing.assert_close(results(fast), results(plain), atol=1e-4, rtol=1e-4)
+
+
+def test_a_product_of_bf16_factors_keeps_more_than_bf16s_digits():
+    check_product(CPU_BF16, torch.device("cpu"))
+    with pytest.raises(UnsuitedError):
+        check_product(CPU_BF16._replace(multiply=lambda left, right: left @ right.T), torch.device("cpu"))

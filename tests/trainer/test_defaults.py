@@ -47,7 +47,7 @@ def sized(settings, nodes, **changes):
 def test_one_large_gpu_gets_one_worker_with_the_whole_batch_and_it_all_fits(grpo):
     settings, nodes = sized(grpo, gpus(1, 80)), gpus(1, 80)
     assert (settings.rollout.workers, settings.rollout.shard_size, settings.compile) == (1, 256, True)
-    assert settings.rollout.kv_cache_tokens >= 256 * 448
+    assert settings.rollout.kv_cache_tokens >= 32 * 192 + 256 * 256
     assert settings.learner.microbatch_tokens >= 4096
     [gpu] = [place for place in plan_of(grpo).sized(nodes, "cuda").places(nodes, "cuda") if place.is_gpu]
     assert 40 * GIB < gpu.needs < 0.85 * gpu.has
@@ -58,7 +58,7 @@ def test_less_memory_or_no_bf16_gives_smaller_sizes(grpo):
     large, small, old = (sized(grpo, nodes) for nodes in (gpus(1, 140), gpus(1, 64), gpus(1, 140, has_bf16=False)))
     assert small.learner.microbatch_tokens < old.learner.microbatch_tokens < large.learner.microbatch_tokens
     long = sized(grpo, gpus(1, 80), **{"rollout.max_new_tokens": 16000, "learner.gradient_checkpointing": True})
-    assert 16 * 16192 < long.rollout.kv_cache_tokens < 128 * 16192  # the others wait for a free slot
+    assert 16 * 16192 < long.rollout.kv_cache_tokens < 128 * 16192  # the others wait for a free pages
 
 
 @pytest.mark.parametrize("gib", [32, 40, 45])
@@ -108,10 +108,11 @@ def test_sft_sizes_its_microbatches_too(grpo):
     assert 512 < small.microbatch_tokens < large.microbatch_tokens
 
 
-def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("prompt", "response", "group"), [(20, 40, 1), (400, 8, 16)])
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, monkeypatch, prompt, response, group):
     shape = {"hidden_size": 96, "intermediate_size": 560, "num_attention_heads": 12, "num_hidden_layers": 6}
     folder, kept = save_causal(tmp_path, "qwen2", **shape), {}
-    samples = samples_of(random_sequences(0, [20] * 16), random_sequences(1, [40] * 16))
+    samples = samples_of(random_sequences(0, [prompt] * (16 // group)) * group, random_sequences(1, [response] * 16))
     with fake_cuda(monkeypatch):
         policy = load_policy(folder, Compute(precision="bf16"), is_trained=True)
 
@@ -122,7 +123,8 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, monke
             policy(samples, 1.0, Loss(lambda _, logprobs: logprobs))
     one_learner = load_settings(SFTSettings, {"model": "m", "data": "d"}).learner
     models = {"policy": footprint(find_model(str(folder)), LoraSettings())}
-    estimate = learner_need(models, 16 * 60, False, one_learner, Compute("cuda", "bf16")).working
+    tokens = 16 // group * prompt + 16 * response
+    estimate = learner_need(models, tokens, False, one_learner, Compute("cuda", "bf16"), group).working
     assert 1 < estimate / sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) < 1.5
 
 

@@ -66,9 +66,11 @@ class Plan:
             critic = footprint(self.critic.model, settings.lora, is_classifier=True) if self.critic else workers.policy
             trained = critic.trained - (0 if settings.lora.rank else critic.untied_head)
             models["critic"] = replace(critic, parameters=critic.parameters - critic.untied_head, trained=trained)
-        batch = settings.rollout.batch_size * workers.sequence
+        group = settings.rollout.samples_per_prompt
+        batch = workers.tokens_of(settings.rollout.batch_size, group)
         total, step = settings.iterations * settings.ppo.epochs * batch, batch / settings.ppo.minibatches
-        learner = LearnerNeeds(models, settings.learner.gradient_checkpointing, total, step, workers.sequence)
+        sizes = total, step, workers.sequence, group, workers.prompt
+        learner = LearnerNeeds(models, settings.learner.gradient_checkpointing, *sizes)
         return Needs(compute, workers, learner)
 
     def sized(self, nodes: Sequence[Node], device: str) -> "Plan":
