@@ -63,6 +63,10 @@ def connect(address: str) -> Iterator[Cluster]:
         yield cluster
 
 
+def would_start_a_private_ray(address: str) -> bool:
+    return not (ray.is_initialized() or _running_ray(address))
+
+
 def _running_ray(address: str) -> str | None:
     """None asks for a private Ray. As in Ray itself, RAY_ADDRESS=auto means that one must be running."""
     origin, named = (

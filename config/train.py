@@ -25,6 +25,7 @@ from .sections import (
     Whole,
 )
 from .traits import A_FUNCTION, A_MODEL, Circumstance, Fixed, Sized
+from .vllm import VllmSettings
 
 NEW_TOKENS = 256  # for rollout.max_new_tokens=auto, where the context has room
 
@@ -81,7 +82,8 @@ class WorkerSettings(Section):
 
     workers: Annotated[Whole | Auto | None, Circumstance()] = None
     """Ray actors that sample: null is 2, or one per free GPU; auto follows the cluster's size; 0 needs no Ray."""
-    engine: Text = "native"  # the sampler
+    engine: Text = "native"  # the sampler: `native`, or `vllm`; see vllm.md
+    vllm: VllmSettings = VllmSettings()
     max_new_tokens: Count | Auto = "auto"
     """The longest response or turn, stop token included; auto is 256, or what the context leaves."""
     max_prompt_tokens: Count | None = None  # a longer prompt is shortened; null is what fits
@@ -94,6 +96,16 @@ class WorkerSettings(Section):
     threads: Threads = "auto"  # per worker; auto divides the cores among them
     cpus: Reserved = "auto"  # what each worker reserves in Ray, whatever its threads; auto is 0.5
     gpus: Reserved = "auto"  # each worker's share of a GPU; with 0 it computes on the CPU
+
+    @model_validator(mode="after")
+    def _suits_its_engine(self) -> Self:
+        if self.engine == "vllm" and self.sampling.truncates:
+            raise ValueError(
+                "the learner needs what top_p and top_k kept, and vLLM doesn't say; unset them, or set engine=native"
+            )
+        if self.engine == "vllm" and self.temperature < 0.01:
+            raise ValueError("vLLM samples at no temperature below 0.01; raise it, or set engine=native")
+        return self
 
     @property
     def sampling(self) -> Sampling:

@@ -44,6 +44,7 @@ _OURS = {
     "vf_coef": "ppo.value_coef",
     "mask_truncated_completions": "ppo.mask_truncated",
     "vllm_importance_sampling_correction vllm_importance_sampling_cap": "ppo.importance_cap",
+    "use_vllm use_transformers_paged": "rollout.engine",
     "vllm_gpu_memory_utilization": "rollout.kv_cache_tokens",
     "center_rewards_coefficient": "center_coef",
     "bf16 fp16": "precision",
@@ -58,7 +59,7 @@ _OURS = {
     "report_to": "log",
 }
 _ADVICE = {
-    "use_vllm vllm_mode use_transformers_paged": "kleash samples with its own engine",
+    "vllm_mode vllm_server_host vllm_server_port": "with rollout.engine=vllm, each worker starts its own server",
     "processing_class reward_processing_classes": "a folder has its tokenizer; in Python, pass (model, tokenizer)",
     "logging_steps logging_strategy": "every iteration is logged",
     "log_completions num_completions_to_print": "every response is stored, and `kleash show` prints them",

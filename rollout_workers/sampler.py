@@ -18,12 +18,14 @@ from ..config.train import WorkerSettings
 from ..data.order import Stream, generator
 from ..models.checks import FastPaths
 from ..models.compute import Compute
+from ..models.policy import Policy
 from ..models.source import ModelSource
 from ..models.weight_sync import Weights
 
 # The values of `rollout.engine`. Each class is imported only when it is used, and is called with (spec, compute).
 ENGINES = {
     "native": "kleash.rollout_workers.engine.native:NativeSampler",
+    "vllm": "kleash.rollout_workers.vllm.sampler:VllmSampler",
 }
 
 
@@ -83,6 +85,11 @@ class Completion(NamedTuple):
 
 
 class Sampler(Protocol):
+    @property
+    def policy(self) -> Policy | None:
+        """Its model, if that is in this process."""
+        ...
+
     def load(self, version: Sequence[Weights]) -> AbstractContextManager[None]:
         """In this block it samples with these trained parameters. An empty version is the starting model."""
         ...
@@ -107,7 +114,8 @@ class SamplerSpec:
     turns: int = 1  # the most requests in one sequence
     lora: LoraSettings = field(default_factory=LoraSettings)
     seed: int = 0  # for new adapters
-    has_critic: bool = False  # a shared critic gives its values while the policy samples
+    has_critic: bool = False  # a shared critic gives its values while the policy samples, if the sampler can
+    shares_gpu: bool = False  # with the learner
 
     def build(self, compute: Compute) -> Sampler:
         check_engine(self.rollout.engine)

@@ -16,7 +16,6 @@ from ..storage.bundles import Bundle
 from ..storage.trajectories import Trajectories
 from .agents.agent import Agent
 from .agents.spec import AgentSpec
-from .engine.native import NativeSampler
 from .episodes import Limits, Player
 from .sampler import SamplerSpec, check_engine
 from .stages import ReferenceSpec, ReferenceStage, StageSpec
@@ -32,6 +31,7 @@ class WorkerSpec:
     stages: Sequence[StageSpec]
     has_critic: bool  # a shared critic gives its values while the policy samples
     agent: AgentSpec | None = None
+    shares_gpu: bool = False  # with the learner
 
     memory_advice = (
         "For a rollout worker, lower rollout.kv_cache_tokens, and learner.microbatch_tokens, which also sizes its "
@@ -43,7 +43,9 @@ class WorkerSpec:
 
     @property
     def sampler(self) -> SamplerSpec:
-        return SamplerSpec(self.model, self.rollout, self.limits.turns, self.lora, self.seed, self.has_critic)
+        return SamplerSpec(
+            self.model, self.rollout, self.limits.turns, self.lora, self.seed, self.has_critic, self.shares_gpu
+        )
 
     @property
     def bundles(self) -> list[Bundle]:
@@ -86,8 +88,8 @@ class RolloutWorker:
         self._built.close()
 
     def _reference_in_sampler(self, stage: StageSpec) -> ReferenceStage | None:
-        """With LoRA, the native sampler's model is the reference too, once its adapters are switched off."""
-        policy = self._sampler.policy if isinstance(self._sampler, NativeSampler) else None
-        if policy and policy.adapters and isinstance(stage, ReferenceSpec) and stage.model == self._spec.model:
+        """With LoRA, the sampler's model is the reference too, once its adapters are switched off."""
+        policy = self._sampler.policy if self._spec.lora.rank else None
+        if policy and isinstance(stage, ReferenceSpec) and stage.model == self._spec.model:
             return ReferenceStage(policy, stage.temperature)
         return None

@@ -1,6 +1,7 @@
 """What a user should hear before a command uses an earlier run: that its model was harmed, and which code it runs."""
 
 import logging
+import shlex
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,9 @@ from pydantic import BaseModel
 from ..config.errors import InputError
 from ..config.functions import is_function
 from ..config.loading import Config, is_a_runs
+from ..config.train import WorkerSettings
 from ..config.traits import A_FUNCTION, A_MODEL, values_with
+from ..config.vllm import VllmSettings
 from ..evaluation.verdict import HARMFUL
 from ..storage.run import run_of_model
 
@@ -55,6 +58,9 @@ def name_code(settings: BaseModel, unused: Collection[str] = ("audit",), level: 
     values = (value for key, value in values_with(settings, A_FUNCTION) if key.partition(".")[0] not in unused)
     if functions := dict.fromkeys(value for value in values if isinstance(value, str) and is_function(value)):
         log.log(level, "Running the code in %s.", ", ".join(functions))
+    rollout = getattr(settings, "rollout", None)
+    if isinstance(rollout, WorkerSettings) and rollout.engine == "vllm" and rollout.vllm != VllmSettings():
+        log.log(level, "Running %s.", shlex.join([rollout.vllm.command, "serve", *rollout.vllm.args]))
     parts = [settings, *getattr(settings, "scorers", ())]
     if any(getattr(part, "trust_remote_code", False) for part in parts):
         models = dict.fromkeys(name for _, name in values_with(settings, A_MODEL) if name)

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ..cluster.resources import Demand, Node, local_node
+from ..cluster.resources import Demand, Node, gpu_shares, local_node
 from ..cluster.signals import Interrupts, catching_interrupts
 from ..config.sections import CPU_PASS_TOKENS
 from ..learner.engine import LearnerSpec
@@ -39,6 +39,8 @@ class Session:
         """The workers and the learner's handle, each if it has a spec."""
         settings, tokens = self.settings, demand.pass_tokens if self.device == "cuda" else CPU_PASS_TOKENS
         compute = Compute(self.device, settings.precision, settings.deterministic, demand.compile is True, tokens)
+        if worker and learner and 0 < gpu_shares(demand, self.nodes, self.device).learner < 1:
+            worker = replace(worker, shares_gpu=True)
         if self.cluster:
             from ..cluster.on_ray import start_on_ray
 

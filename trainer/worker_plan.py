@@ -13,6 +13,7 @@ from ..config.agents import AgentSettings, TurnSettings
 from ..config.errors import InputError
 from ..config.train import NEW_TOKENS, ReferenceSettings, WorkerSettings
 from ..config.versions import versions
+from ..config.vllm import VllmSettings
 from ..data.conversations import Prompt, plain_text
 from ..data.prompts import Prompts
 from ..data.rows import Rows
@@ -47,6 +48,7 @@ def plan_workers(
     iterations: int,
 ) -> WorkerSpec:
     """`recorded` is what a resumed run was made from. It pins Hub models to the commits with which that began."""
+    _check_vllm(settings, rollout)
     revisions = recorded.get("revisions", {})
     model = find_model(settings.model, settings.trust_remote_code, revisions.get(settings.model))
     frozen = model
@@ -99,6 +101,24 @@ def worker_inputs(settings: ScoredSettings, worker: WorkerSpec, prompts: Prompts
         "chat": sends_chats(worker.model, (prompt for _, prompt in prompts.training.prompts)),
         "stops": list(worker.model.further_stops),
     }
+
+
+def _check_vllm(settings: ScoredSettings, rollout: WorkerSettings) -> None:
+    if rollout.engine != "vllm":
+        if rollout.vllm != VllmSettings():
+            log.warning("rollout.vllm has no effect with rollout.engine=%s.", rollout.engine)
+    elif settings.deterministic:
+        raise InputError("vLLM's rounding depends on timing, so deterministic=true needs rollout.engine=native.")
+    elif not rollout.vllm.find() and _runs_only_here(settings):
+        rollout.vllm.program()  # which says how to install it
+
+
+def _runs_only_here(settings: ScoredSettings) -> bool:
+    if not settings.uses_ray:
+        return True
+    from ..cluster.connection import would_start_a_private_ray
+
+    return would_start_a_private_ray(settings.cluster.address)
 
 
 def _checked_teacher(teacher: ModelSource, model: ModelSource) -> ModelSource:

@@ -182,7 +182,8 @@ def test_a_lone_surrogate_in_the_name_of_a_settings_file_is_explained():
         ("max_completion_length", r"Did you mean rollout\.max_new_tokens"),
         ("beta", r"Did you mean kl\.beta\? The same number is another leash"),
         ("ppo.learning_rate", r"Did you mean ppo\.lr"),
-        ("use_vllm", "no equivalent: kleash samples with its own engine"),
+        ("use_vllm", "Did you mean rollout.engine"),
+        ("vllm_mode", "no equivalent: with rollout.engine=vllm, each worker starts its own server"),
     ],
 )
 def test_a_name_of_trls_gets_ours(key, hint):

@@ -22,6 +22,8 @@ from support.runs import plan_of, shard_of
 class WholePassSampler:
     """A plain transformers forward pass for each token. It gets its requests as another process would."""
 
+    policy = None
+
     def __init__(self, spec, compute):
         self._model = AutoModelForCausalLM.from_pretrained(spec.model.name)
         self._tokenizer = spec.model.tokenizer()
