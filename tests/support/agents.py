@@ -65,12 +65,12 @@ def save_agent(folder, letters=string.printable, tokens=(), positions=1024, **ch
     return folder
 
 
-def make_agent_task(folder):
+def make_agent_task(folder, **changes):
     """Each whole call is one token, so a random model makes many."""
     (folder / "tools.py").write_text(TOOLS)
     prompts = [{"prompt": f"{n:06b}".replace("0", "b").replace("1", "c"), "answer": "a"} for n in range(60)]
     return {
-        "model": str(save_agent(folder / "model", "abc\n", [call("roll"), call("bump")], 96)),
+        "model": str(save_agent(folder / "model", "abc\n", [call("roll"), call("bump")], 96, **changes)),
         "prompts": str(write_rows(folder / "prompts.jsonl", prompts)),
         "tools": [f"{folder}/tools.py:roll"],
         "environment": f"{folder}/tools.py:Counter",
