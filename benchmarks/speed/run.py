@@ -1,6 +1,7 @@
 """`make bench`: kleash against TRL or another commit, in turn, on the same work. Run nothing else beside it."""
 
 import argparse
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -13,13 +14,15 @@ from commits import check_out
 from entrants import Entrant, at_commit, ours, peer_title
 from job import Job, reaches_goal
 from measuring import Measurement, matmul_rate
+from sampling import race_samplers
 
 from kleash.cluster.allocator import TUNED
 
 
-def peer(job: Job, name: str) -> dict[str, Entrant]:
+def peer(job: Job, name: str, also_tuned: bool) -> dict[str, Entrant]:
     title = peer_title(name)
-    return {title: Entrant(job, name), f"{title}, our allocator settings": Entrant(job, name, TUNED)}
+    tuned = {f"{title}, our allocator settings": Entrant(job, name, TUNED)} if also_tuned else {}
+    return {title: Entrant(job, name), **tuned}
 
 
 def with_yardsticks(
@@ -27,7 +30,7 @@ def with_yardsticks(
 ) -> dict[str, Entrant]:
     """With --against, each entrant follows its twin from that commit. Else TRL goes first, on the first one's job."""
     if not options.against:
-        return {**(peer(next(iter(entrants.values())).job, trl) if trl else {}), **entrants}
+        return {**(peer(next(iter(entrants.values())).job, trl, options.tuned_trl) if trl else {}), **entrants}
     paired = {}
     for name, entrant in entrants.items():
         twin = f"{name}, at {options.against}"
@@ -96,6 +99,10 @@ def _chat(title: str, job: Job, further: dict[str, Entrant], folder: Path, optio
     race(title, with_yardsticks(entrants, options, "grpo"), folder, options.repeats)
 
 
+def sampling(folder: Path, options: argparse.Namespace) -> None:
+    race_samplers({"C1": workloads.c1(folder), "C2": workloads.c2(folder)}, options.vllm, options.repeats)
+
+
 def growth(folder: Path, options: argparse.Namespace) -> None:
     job = replace(workloads.c1(folder), batch_size=16, new_tokens=64)
     entrants = {"16 responses of 64 tokens": ours(job), "of 640 tokens": ours(replace(job, new_tokens=640))}
@@ -120,12 +127,14 @@ def sentiment(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (c1, c2, w1, grpo, growth, sentiment)}
+    parts = {part.__name__: part for part in (c1, c2, w1, grpo, growth, sentiment, sampling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--prompts", type=Path, help="for sentiment, in place of the example's own")
     parser.add_argument("--against", metavar="COMMIT", help="compare with this commit of kleash, in place of TRL")
+    parser.add_argument("--vllm", metavar="COMMAND", default=shutil.which("vllm"), help="for sampling, as the peer")
+    parser.add_argument("--tuned-trl", action="store_true", help="also run TRL with kleash's allocator settings")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()}")
