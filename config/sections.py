@@ -100,7 +100,8 @@ class Optimization(Section):
 class Memory(Section):
     """What a backward pass may hold at once."""
 
-    microbatch_tokens: Annotated[Count | Auto, Sized()] = "auto"  # tokens per forward pass; auto is 1024 on a CPU
+    microbatch_tokens: Annotated[Count | Auto, Sized()] = "auto"
+    """Tokens per forward pass, besides a group's prompt; auto is 1024 on a CPU."""
     gradient_checkpointing: bool = False  # recompute activations in the backward pass, to save memory
 
     @property
