@@ -55,7 +55,7 @@ def _chat(folder: Path, lengths: list[int], new_tokens: int, microbatch: int) ->
     opening, *questions = _prompts(lengths, CHAT_MODEL)
     prompts = [opening + question for question in questions]
     job = Job(_policy(folder, CHAT_MODEL), None, prompts, 8 * len(prompts), new_tokens, 1, 1, iterations=2)
-    return replace(job, samples=8, lr=1e-6, beta=0, microbatch=microbatch, settings={"algorithm": "grpo"})
+    return replace(job, samples=8, lr=1e-6, beta=0, microbatch=microbatch, settings={"algorithm": "grpo", "kl.beta": 0})
 
 
 def sentiment(prompts: Path | None) -> Job:
