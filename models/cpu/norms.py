@@ -15,7 +15,7 @@ def fuse_rms_norms(model: nn.Module) -> None:
     for norm in model.modules():
         epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
         if "RMSNorm" in type(norm).__name__ and isinstance(epsilon, float):
-            with suppress(UnsuitedError, AttributeError, TypeError, RuntimeError):  # it takes or holds something else
+            with suppress(UnsuitedError, ValueError, TypeError, RuntimeError):  # it takes or holds something else
                 _check(norm, epsilon)
                 norm.forward = partial(_forward, norm, epsilon)
 
@@ -33,15 +33,14 @@ def _check(norm: Any, epsilon: float) -> None:
 
 def _forward(norm: Any, epsilon: float, states: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return _normed(states, norm.weight, epsilon)[0]
+        return torch.rms_norm(states, states.shape[-1:], norm.weight, epsilon)
     outputs: Any = _RmsNorm.apply(states, norm.weight, epsilon)
     return outputs
 
 
 def _normed(states: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """And 1 / rms."""
-    size = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-    factor = size.mul_(size).div_(len(weight)).add_(epsilon).rsqrt_()
+    """And 1 / rms. It rounds as transformers does."""
+    factor = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
     return (states * factor).mul_(weight), factor
 
 
