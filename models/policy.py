@@ -84,9 +84,9 @@ class Policy(nn.Module):
     @torch.no_grad()
     def _fit_chunked_head(self, products: Products) -> None:
         """Measure what the model does before and after its linear layer, with known numbers in that layer's place."""
-        if type(head := self._head()) is not nn.Linear:
+        if type(self._head()) is not nn.Linear:
             raise UnsuitedError("the LM head is not a plain linear layer")
-        usual_forward, device = head.forward, self.model.device
+        head, usual_forward, device = self._head(), self._head().forward, self.model.device
         ids = to_device(trial_ids(self.model, 3)[None], device)
         marked = torch.linspace(-100, 100, 3 * head.out_features, device=device).view(3, -1)
         marked[0, :1], marked[1, :1] = _BELOW_ANY_CAP, _ABOVE_ANY_CAP
