@@ -51,7 +51,7 @@ def _write(folder: Path, spec: SamplerSpec, compute: Compute, version: Sequence[
 def _untie_head(model: PreTrainedModel) -> None:
     """On a CPU, vLLM multiplies by a packed copy of the head, which it renews only if the files have a head."""
     head = model.get_output_embeddings()
-    if head.weight is model.get_input_embeddings().weight:
+    if head and head.weight is model.get_input_embeddings().weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         for config in configs_of(model.config):
             config.tie_word_embeddings = False
