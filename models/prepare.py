@@ -13,15 +13,18 @@ from transformers.activations import NewGELUActivation
 
 from ..config.errors import InputError
 from ..config.sections import LoraSettings
-from .attention import BY_LAYOUT, AttentionShape, attend_by_layout, survey
+from .attention import BY_LAYOUT, AttentionKernels, AttentionShape, attend_by_layout, survey
 from .checks import FastPaths, UnsuitedError, require_close
 from .compute import Compute
+from .cpu.attention import COPYLESS
 from .cpu.last_layer import SkipUnwantedOutputs
-from .cpu.matmul import amd_vectors
+from .cpu.matmul import amd_vectors, has_bf16
+from .cpu.norms import fuse_rms_norms
 from .cuda.kernels import FLASH
+from .experts import multiply_experts_in_bf16
 from .lora import Adapters, add_adapters
 from .parts import is_classifier, layers_of, text_layers_of
-from .products import BF16, FP32, ROUNDED_FP32, Products, check_product, sum_in_fp32, use_fastest_products
+from .products import BF16, CPU_BF16, FP32, ROUNDED_FP32, Products, check_product, sum_in_fp32, use_fastest_products
 from .sdpa import SDPA, check_against_sdpa
 from .source import is_causal
 from .trial import Trial, check_scores_one_token
@@ -43,9 +46,9 @@ class Use:
     reads_token_types: bool = False  # a classifier then runs its own forward pass
 
     def dtype(self, compute: Compute) -> torch.dtype:
-        """What to load it in. FSDP wants one dtype in a layer, so there even LoRA's frozen weights are fp32."""
+        """What to load it in."""
         has_adapters = self.lora is not None and self.lora.rank is not None
-        return torch.float32 if self.is_trained and (self.is_sharded or not has_adapters) else compute.dtype
+        return torch.float32 if self.is_trained and not has_adapters else compute.dtype
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,12 @@ def prepare(model: PreTrainedModel, compute: Compute, use: Use = Use()) -> Prepa
     paths, is_mixed = FastPaths(), use.is_trained and compute.uses_bf16
 
     _fuse_gelu(model)
-    has_onednn = compute.device == "cpu" and amd_vectors() and not (compute.uses_bf16 or compute.compiles)
-    if has_onednn and paths.attempt("onednn", partial(check_product, FP32, model.device)):
+    if is_mixed:
+        multiply_experts_in_bf16(model)
+    is_eager_fp32 = compute.device == "cpu" and not (compute.uses_bf16 or compute.compiles)
+    if is_eager_fp32:
+        fuse_rms_norms(model)
+    if is_eager_fp32 and amd_vectors() and paths.attempt("onednn", partial(check_product, FP32, model.device)):
         use_fastest_products(model)
     head_products = FP32 if is_classifier(model) else _head_products(model, compute, paths)
 
@@ -105,10 +112,10 @@ def _fuse_gelu(model: nn.Module) -> None:
 def _head_products(model: PreTrainedModel, compute: Compute, paths: FastPaths) -> Products:
     if not compute.uses_bf16:
         return FP32
-    is_native = compute.is_gpu and paths.attempt(
-        "bf16_head", partial(check_product, BF16, torch.device(compute.device))
-    )
-    products = BF16 if is_native else ROUNDED_FP32
+    products = BF16 if compute.is_gpu else CPU_BF16
+    check = partial(check_product, products, torch.device(compute.device))
+    if not ((compute.is_gpu or has_bf16()) and paths.attempt("bf16_head", check)):
+        products = ROUNDED_FP32
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         sum_in_fp32(head, products)
     return products
@@ -125,20 +132,22 @@ def _choose_attention(trunk: Trunk, trial: Trial, compute: Compute, paths: FastP
         trunk.kernels, config._attn_implementation = SDPA, BY_LAYOUT
         trial.check()
 
-    def try_flash() -> None:
+    def try_kernels(kernels: AttentionKernels) -> None:
         if not trunk.kernels:
             raise UnsuitedError("it needs shared_prompts")
-        if not compute.uses_bf16:
+        if kernels is FLASH and not compute.uses_bf16:
             raise UnsuitedError("it needs precision=bf16, on an Ampere GPU or a newer one")
         for shape in shapes:
-            check_against_sdpa(FLASH, shape, torch.device(compute.device))
+            check_against_sdpa(kernels, shape, torch.device(compute.device), compute.dtype)
 
     trunk.packs = True
     if not paths.attempt("shared_prompts", try_layout):
         trunk.kernels, config._attn_implementation = None, usual
     trunk.packs = paths.attempt("packing", lambda: trunk.kernels or trial.check())
-    if compute.is_gpu and paths.attempt("flash_attention", try_flash):
-        trunk.kernels = FLASH
+    name, kernels = ("flash_attention", FLASH) if compute.is_gpu else ("copyless_attention", COPYLESS)
+    if (compute.is_gpu or trunk.kernels) and paths.attempt(name, partial(try_kernels, kernels)):
+        trunk.kernels = kernels
+    trunk.holds_prompts = bool(trunk.kernels) and paths.attempt("held_prompts", trial.check_held_prompt)
 
 
 def _shorten_last_layer(trunk: Trunk, trial: Trial, paths: FastPaths) -> None:

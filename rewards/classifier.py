@@ -15,9 +15,9 @@ from ..models.classifier import Classifier, encode_for, encode_pair
 from ..models.compute import Compute
 from ..models.frozen import load_frozen
 from ..models.lengths import longest_input, tokens_in_one_pass
+from ..models.passes import microbatches
 from ..models.prepare import Use, prepare
 from ..models.source import ModelSource
-from ..models.trunk import microbatches
 from .protocol import Scorer, Scores, ScoringBatch
 from .readings import Reading
 
@@ -68,9 +68,9 @@ class ModelScorer(Scorer):
         order = sorted((row for row, (ids, *_) in enumerate(encoded) if ids), key=lambda row: len(encoded[row][0]))
         sequences, types = [encoded[row][0] for row in order], [encoded[row][1] for row in order if encoded[row][1]]
         values: list[float | None] = [float("nan")] * len(encoded)
-        for rows in microbatches([len(sequence) for sequence in sequences], self._pass_tokens):
-            scores = self._from_logits(self._classifier.logits(sequences[rows], types[rows]))
-            for row, score in zip(order[rows], scores.tolist(), strict=True):
+        passes = microbatches([len(sequence) for sequence in sequences], self._pass_tokens)
+        if logits := [self._classifier.logits(sequences[rows], types[rows]) for rows in passes]:
+            for row, score in zip(order, self._from_logits(torch.cat(logits)).tolist(), strict=True):
                 values[row] = score
         return Scores(values, cut=[was_cut for *_, was_cut in encoded])
 

@@ -1,6 +1,7 @@
 """`make bench`: kleash against TRL or another commit, in turn, on the same work. Run nothing else beside it."""
 
 import argparse
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -13,13 +14,15 @@ from commits import check_out
 from entrants import Entrant, at_commit, ours, peer_title
 from job import Job, reaches_goal
 from measuring import Measurement, matmul_rate
+from sampling import race_samplers
 
 from kleash.cluster.allocator import TUNED
 
 
-def peer(job: Job, name: str) -> dict[str, Entrant]:
+def peer(job: Job, name: str, also_tuned: bool) -> dict[str, Entrant]:
     title = peer_title(name)
-    return {title: Entrant(job, name), f"{title}, our allocator settings": Entrant(job, name, TUNED)}
+    tuned = {f"{title}, our allocator settings": Entrant(job, name, TUNED)} if also_tuned else {}
+    return {title: Entrant(job, name), **tuned}
 
 
 def with_yardsticks(
@@ -27,7 +30,7 @@ def with_yardsticks(
 ) -> dict[str, Entrant]:
     """With --against, each entrant follows its twin from that commit. Else TRL goes first, on the first one's job."""
     if not options.against:
-        return {**(peer(next(iter(entrants.values())).job, trl) if trl else {}), **entrants}
+        return {**(peer(next(iter(entrants.values())).job, trl, options.tuned_trl) if trl else {}), **entrants}
     paired = {}
     for name, entrant in entrants.items():
         twin = f"{name}, at {options.against}"
@@ -82,15 +85,28 @@ def grpo(folder: Path, options: argparse.Namespace) -> None:
     race("GRPO", with_yardsticks({"kleash": ours(job)}, options, "grpo"), folder, options.repeats)
 
 
+def c1(folder: Path, options: argparse.Namespace) -> None:
+    job = workloads.c1(folder)
+    _chat("C1", job, {"kleash, three groups in four tied": ours(workloads.sparse(job))}, folder, options)
+
+
+def c2(folder: Path, options: argparse.Namespace) -> None:
+    _chat("C2", workloads.c2(folder), {}, folder, options)
+
+
+def _chat(title: str, job: Job, further: dict[str, Entrant], folder: Path, options: argparse.Namespace) -> None:
+    entrants = {"kleash": ours(job), "kleash, one process": ours(job, **{"rollout.workers": 0}), **further}
+    race(title, with_yardsticks(entrants, options, "grpo"), folder, options.repeats)
+
+
+def sampling(folder: Path, options: argparse.Namespace) -> None:
+    race_samplers({"C1": workloads.c1(folder), "C2": workloads.c2(folder)}, options.vllm, options.repeats)
+
+
 def growth(folder: Path, options: argparse.Namespace) -> None:
-    job = replace(workloads.w1(folder), batch_size=16, epochs=1, settings={"ppo.critic": "shared"})
-    entrants = {
-        "16 responses of 24 tokens": ours(job),
-        "160 responses": ours(replace(job, batch_size=160)),
-        "240 tokens": ours(replace(job, new_tokens=240)),
-    }
-    title = "Ten times the work, with a shared critic and one epoch"
-    race(title, with_yardsticks(entrants, options), folder, options.repeats)
+    job = replace(workloads.c1(folder), batch_size=16, new_tokens=64)
+    entrants = {"16 responses of 64 tokens": ours(job), "of 640 tokens": ours(replace(job, new_tokens=640))}
+    race("C1's model, at ten times the length", with_yardsticks(entrants, options), folder, options.repeats)
 
 
 def sentiment(folder: Path, options: argparse.Namespace) -> None:
@@ -111,12 +127,14 @@ def sentiment(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (w1, grpo, growth, sentiment)}
+    parts = {part.__name__: part for part in (c1, c2, w1, grpo, growth, sentiment, sampling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--prompts", type=Path, help="for sentiment, in place of the example's own")
     parser.add_argument("--against", metavar="COMMIT", help="compare with this commit of kleash, in place of TRL")
+    parser.add_argument("--vllm", metavar="COMMAND", default=shutil.which("vllm"), help="for sampling, as the peer")
+    parser.add_argument("--tuned-trl", action="store_true", help="also run TRL with kleash's allocator settings")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()}")

@@ -18,6 +18,7 @@ from ...learner.ppo import PPOSpec, RewardCritic
 from ...learner.user_functions import UserFunctions, checked_functions
 from ...models.critic import check_can_be_critic
 from ...models.footprint import footprint
+from ...rollout_workers.stages import ReferenceSpec
 from ...rollout_workers.worker import WorkerSpec
 from ..defaults import sized
 from ..needs import LearnerNeeds, Needs, WorkerNeeds, as_planned
@@ -65,9 +66,11 @@ class Plan:
             critic = footprint(self.critic.model, settings.lora, is_classifier=True) if self.critic else workers.policy
             trained = critic.trained - (0 if settings.lora.rank else critic.untied_head)
             models["critic"] = replace(critic, parameters=critic.parameters - critic.untied_head, trained=trained)
-        batch = settings.rollout.batch_size * workers.sequence
+        group = settings.rollout.samples_per_prompt
+        batch = workers.tokens_of(settings.rollout.batch_size, group)
         total, step = settings.iterations * settings.ppo.epochs * batch, batch / settings.ppo.minibatches
-        learner = LearnerNeeds(models, settings.learner.gradient_checkpointing, total, step, workers.sequence)
+        sizes = total, step, workers.sequence, group, workers.prompt
+        learner = LearnerNeeds(models, settings.learner.gradient_checkpointing, *sizes)
         return Needs(compute, workers, learner)
 
     def sized(self, nodes: Sequence[Node], device: str) -> "Plan":
@@ -102,7 +105,12 @@ def make_plan(settings: TrainSettings, prompts: Prompts, recorded: Mapping[str, 
         )
         check_can_be_critic(critic.model, worker.model)
     functions = checked_functions(ppo, rollout.samples_per_prompt, not reference.is_off, must_travel=settings.uses_ray)
-    return Plan(settings, prompts, replace(worker, has_critic=ppo.critic == "shared"), critic, functions)
+    is_kl_read = bool(settings.kl.beta or reference.always or functions.loss or settings.guard.action == "rollback")
+    stages = [
+        replace(stage, reads_batches=is_kl_read) if isinstance(stage, ReferenceSpec) else stage
+        for stage in worker.stages
+    ]
+    return Plan(settings, prompts, replace(worker, stages=stages, has_critic=ppo.critic == "shared"), critic, functions)
 
 
 def say_prompt_columns(settings: TrainSettings, prompts: Prompts) -> None:
