@@ -11,14 +11,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import psutil
+
 _GRACE_SECONDS = 5
 
 
 def end_group(group: int, reap: Callable[[], object] = lambda: None) -> None:
-    """It is asked first, since a killed vLLM would leave its shared memory behind."""
+    """Python's resource tracker is spared for a moment, in which it removes the others' shared memory and ends."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(process.pid) == group and "multiprocessing.resource_tracker" not in str(process.cmdline()):
+                process.kill()
     deadline = time.monotonic() + _GRACE_SECONDS
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGTERM)
         while time.monotonic() < deadline:
             time.sleep(0.02)
             reap()

@@ -31,7 +31,7 @@ class Server:
         self._socket, self._log = self.folder / "socket", self.folder / "log"
         self._process: subprocess.Popen[bytes] | None = None
         self._keeper = subprocess.Popen(
-            [sys.executable, "-I", keeper.__file__, self.folder],
+            [sys.executable, "-P", keeper.__file__, self.folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

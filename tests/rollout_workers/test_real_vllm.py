@@ -16,7 +16,7 @@ from support.agents import make_agent_task
 from support.models import save_causal
 from support.quick_tools import quick_tools
 from support.rays import assert_all_end, descendants, reaches, started
-from support.runs import KLEASH, changed, make_task, plan_of, wait_until, write_settings
+from support.runs import KLEASH, changed, make_task, plan_of, write_settings
 
 PROGRAM = os.environ.get("KLEASH_TEST_VLLM") or shutil.which("vllm")
 VLLM = {"rollout": {"engine": "vllm", "vllm": {"command": PROGRAM}, "shard_size": 16}}
@@ -99,7 +99,10 @@ def test_it_stays_on_loopback_and_nothing_outlives_a_killed_driver(task, tmp_pat
         links = [link for process in (server, *server.children(recursive=True)) for link in process.net_connections()]
         assert {end.ip for link in links for end in (link.laddr, link.raddr) if end} <= {"127.0.0.1"}
         assert not server.net_connections()  # the engine's own, on loopback, are those of torch.distributed
+        engine = server.children(recursive=True)
+        shared = {Path(part.path) for each in engine for part in each.memory_maps() if "/dev/shm/psm_" in part.path}
         driver.kill()
         driver.wait()
         assert_all_end(family + keepers)
-    wait_until(lambda: not folder.exists(), "its folder to go", 10)
+    assert shared
+    assert not any(path.exists() for path in (folder, *shared))

@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,13 @@ from kleash.config.loading import load_settings
 from kleash.data.order import Stream
 from kleash.models.compute import Compute
 from kleash.rollout_workers.sampler import Request, Seed, Stops
-from kleash.rollout_workers.vllm import keeper, server
+from kleash.rollout_workers.vllm import server
 from kleash.rollout_workers.vllm.command import launch
 from kleash.trainer.online.settings import TrainSettings
 from kleash.trainer.session import Session
 from support import mock_vllm
 from support.models import plain_log_probs
+from support.pretended_gpu import pretended_gpu
 from support.quick_tools import quick_tools
 from support.rays import assert_all_end, reaches, started
 from support.runs import KLEASH, changed, plan_of, wait_until, write_settings
@@ -55,6 +57,7 @@ class Mock:
                 with suppress(psutil.NoSuchProcess):
                     assert_all_end([psutil.Process(pid)])
             wait_until(lambda start=start: not Path(start["socket"]).parent.exists(), "its folder to go", 30)
+            assert not Path("/dev/shm", start["memory"]).exists()
 
 
 @pytest.fixture
@@ -77,7 +80,7 @@ def gap(folder, asked, completions, temperature=1.0):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"rollout.temperature": 0.7},
+        {"rollout.temperature": 0.7, "ppo.critic": "shared"},
         {"algorithm": "grpo", "rollout": {"samples_per_prompt": 4, "max_staleness": 1}},
         {"lora": {"rank": 4, "targets": ["c_attn", "wte"]}, "ppo.lr": 2e-2},  # wte is tied to the head
     ],
@@ -152,7 +155,6 @@ def test_a_server_that_dies_or_freezes_is_replaced_and_changes_nothing(task, moc
     learner = plan_of(task).learner.build(Compute())
     learner.policy.model.transformer.ln_f.weight.data *= 3
     monkeypatch.setattr(server, "WAIT_SECONDS", 5)
-    monkeypatch.setattr(keeper, "_GRACE_SECONDS", 0.1)
     with mock.sampler(task) as sampler, sampler.load(list(learner.publish())):
         expected = sampler.generate(requests(4))
         os.kill(mock.events("start")[0]["pids"][0], sent)
@@ -195,14 +197,14 @@ def test_the_server_is_private_reports_nothing_and_has_its_own_packages(task, mo
     assert not {"PYTHONPATH", "VLLM_API_KEY"} & environment.keys()
 
 
-def test_on_a_shared_gpu_it_sleeps_between_shards(task, mock):
-    with mock.sampler(task) as sampler:
-        sampler._sleeps, before = True, len(mock.events())
-        for _ in range(2):
-            with sampler.load(()):
-                sampler.generate(requests(1))
-    turn = ["/v1/completions", "/sleep?level=1"]
-    assert [event["path"] for event in mock.events()[before:]] == [*turn, "/wake_up", *turn]
+def test_on_the_learners_gpu_it_sleeps_between_shards(task, mock, tmp_path, monkeypatch):
+    settings = mock.serving(task, {"device": "cuda", "precision": "fp32", "rollout.shard_size": 16, "eval.size": 0})
+    with pretended_gpu(monkeypatch):
+        run = train(settings, out=tmp_path / "run", iterations=2)
+    assert max(line["ppo/logprob_gap"] for line in run.metrics) < 1e-4
+    turn = ["/collective_rpc", "/reset_prefix_cache", "/v1/completions", "/sleep?level=1"]
+    paths = [path for path, _ in groupby(event["path"] for event in mock.events())]
+    assert paths == ["start", *turn, "/wake_up", *turn, "/wake_up", *turn]
 
 
 @pytest.mark.parametrize(("gpus", "has_learner", "sleeps"), [(1, True, True), (2, True, False), (1, False, False)])

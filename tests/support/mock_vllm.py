@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from http.server import BaseHTTPRequestHandler
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import numpy as np
@@ -105,7 +106,8 @@ def main():
 
     child = subprocess.Popen(["sleep", "600"])  # as vLLM's engine, which doesn't end with its parent
     switches = {name: value for name, value in os.environ.items() if name.startswith(("VLLM_", "DO_NOT", "PYTHONPATH"))}
-    note(path="start", pids=[os.getpid(), child.pid], socket=options.uds, args=sys.argv, environment=switches)
+    memory = SharedMemory(create=True, size=1)
+    note(path="start", pids=[os.getpid(), child.pid], socket=options.uds, memory=memory.name, environment=switches)
     engine = Engine(options)
 
     class Handler(BaseHTTPRequestHandler):
