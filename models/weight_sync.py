@@ -81,12 +81,14 @@ class WeightLoader:
         self._parameters = dict(model.named_parameters())
         self._copies = copies
         self._copied: list[str] = []
+        self._is_at_start = True
 
     @contextmanager
     def load(self, version: Sequence[Weights]) -> Iterator[None]:
-        """An empty version is the starting model, which a loader that copies has only until its first copy."""
-        stamps, replaced = [part.stamp for part in version], {}
-        assert stamps or not self._copied, "the starting weights have been overwritten"
+        """An empty version is the starting model, which is given up for the first other one."""
+        stamps, replaced = [part.stamp for part in version], []
+        assert stamps or self._is_at_start, "the starting weights are gone"
+        self._is_at_start &= not stamps
         try:
             if stamps != self._copied:
                 self._copied = []
@@ -95,12 +97,13 @@ class WeightLoader:
                     if self._copies:
                         parameter.data.copy_(view, non_blocking=True)
                     else:
-                        replaced[name], parameter.data = parameter.data, view.to(parameter.dtype)
+                        parameter.data = view.to(parameter.dtype)
+                        replaced.append(parameter)
                 self._copied = stamps if self._copies else []
             yield
         finally:
-            for name, data in replaced.items():
-                self._parameters[name].data = data
+            for parameter in replaced:
+                parameter.data = parameter.new_zeros(()).expand(parameter.shape)
 
 
 def _padded_size(shape: tuple[int, ...], dtype: torch.dtype) -> int:

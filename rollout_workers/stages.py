@@ -36,7 +36,7 @@ class ReferenceSpec:
     temperature: float
     service: Service
     shared_stops: tuple[int, ...] = ()  # a teacher's and the policy's, if they differ. To the teacher they are one
-    reads_batches: bool = True  # false if nothing in training reads its log-probs
+    purposes: tuple[Purpose, ...] = (Purpose.TRAIN, Purpose.EVALUATE)  # for which something reads its log-probs
     name: str = "reference"
     time_limit: float | None = None
 
@@ -47,7 +47,7 @@ class ReferenceSpec:
         return self.model.bundles
 
     def applies_to(self, purpose: Purpose) -> bool:
-        return purpose is Purpose.EVALUATE or (purpose is Purpose.TRAIN and self.reads_batches)
+        return purpose in self.purposes
 
     def build(self, compute: Compute) -> "ReferenceStage":
         return ReferenceStage(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..config.sections import LoraSettings
 from ..config.train import WorkerSettings
-from ..data.prompts import Shard
+from ..data.prompts import Purpose, Shard
 from ..models.checks import FastPaths
 from ..models.compute import Compute
 from ..models.source import ModelSource
@@ -48,6 +48,10 @@ class WorkerSpec:
         )
 
     @property
+    def used_stages(self) -> list[StageSpec]:
+        return [stage for stage in self.stages if any(map(stage.applies_to, Purpose))]
+
+    @property
     def bundles(self) -> list[Bundle]:
         return [bundle for part in (self.model, self.agent, *self.stages) if part for bundle in part.bundles]
 
@@ -63,7 +67,7 @@ class RolloutWorker:
             self._sampler = built.enter_context(closing(spec.sampler.build(compute)))
             world = built.enter_context(closing(Agent(spec.agent, tokenizer))) if spec.agent else None
             self._player = Player(self._sampler, tokenizer, world, spec.limits)
-            for stage_spec in spec.stages:
+            for stage_spec in spec.used_stages:
                 stage = self._reference_in_sampler(stage_spec) or stage_spec.build(compute)
                 self._stages.append((stage_spec, stage))
                 built.callback(stage.close)

@@ -28,7 +28,9 @@ def start_in_process(
         if worker and demand.workers:
             workers = stack.enter_context(closing(LocalWorkers(worker, compute, int(demand.workers.threads))))
         if learner and demand.learner:
-            handle = stack.enter_context(closing(LocalLearner(learner, compute, int(demand.learner.threads))))
+            handle = stack.enter_context(
+                closing(LocalLearner(learner, compute, int(demand.learner.threads), demand.staleness))
+            )
         yield workers, handle
 
 
@@ -65,7 +67,8 @@ class LocalWorkers:
 
 
 class LocalLearner:
-    def __init__(self, spec: LearnerSpec, compute: Compute, threads: int) -> None:
+    def __init__(self, spec: LearnerSpec, compute: Compute, threads: int, staleness: int) -> None:
+        self._staleness = staleness
         self._computing = partial(computing, compute, threads, spec.memory_advice)
         with self._computing():
             self._learner = spec.build(compute)
@@ -78,7 +81,8 @@ class LocalLearner:
         return self.call(method)
 
     def publish(self, method: Callable[..., Any]) -> list[Weights]:
-        return [Weights.of(part.views()) for part in self.call(method)]
+        """Only a version that is sampled after a later update needs a copy."""
+        return [Weights.of(part.views()) if self._staleness else part for part in self.call(method)]
 
     def put(self, part: Weights) -> Weights:
         return part

@@ -135,10 +135,11 @@ class WorkerNeeds:
         """On a CPU its policy is the broadcast itself. With LoRA and no teacher, it is the reference too."""
         assert demand.workers
         policy, limit, shard_size = self.policy, demand.workers.kv_cache_tokens, int(demand.workers.shard_size)
-        frozen = self._frozen(stage for stage in self._worker.stages if not stage.service.replicas)
-        if has_lora := self._worker.lora.rank:
+        frozen = self._frozen(stage for stage in self._worker.used_stages if not stage.service.replicas)
+        is_served = self._worker.rollout.engine != "native"  # by a process that has the whole model to itself
+        if has_lora := self._worker.lora.rank and not is_served:
             frozen["reference" if self._reference is policy else "base model"] = self._bytes * policy.parameters
-        weights = self._bytes * policy.parameters if self._compute.is_gpu and not has_lora else 0
+        weights = self._bytes * policy.parameters if (self._compute.is_gpu or is_served) and not has_lora else 0
         pool = self.pool_tokens(demand)
         pool = max(min(pool, _POOL_PADDING * limit), self.sequence) if isinstance(limit, int) else pool
         rows = min(shard_size, MAX_ROWS, 2 * pool // (self.sequence - self.prompt))

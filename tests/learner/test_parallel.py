@@ -125,7 +125,7 @@ def test_two_learners_do_the_supervised_step_of_one(results, case, shards):
     expected_gradients, expected, expected_weights, _ = alone[case]
     for gradients, metrics, weights, _ in (rank[case, shards] for rank in ranks):
         torch.testing.assert_close(gradients, expected_gradients, atol=2e-6, rtol=1e-4)
-        assert metrics == pytest.approx(expected, rel=1e-4)
+        assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)  # DPO's margin is a gap of long fp32 sums
         torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)
 
 

@@ -91,6 +91,10 @@ def test_the_reference_reads_a_training_batch_only_for_something_that_needs_it(t
     assert (reference.applies_to(Purpose.TRAIN), reference.applies_to(Purpose.EVALUATE)) == (bool(changes), True)
 
 
+def test_a_reference_that_nothing_reads_is_not_loaded(task):
+    assert plan_of(task, GRPO | {"eval.size": 0}).worker.build(Compute()).fast_paths().keys() == {"sampler"}
+
+
 def test_a_run_with_no_kl_term_still_shows_the_kl_of_its_evaluations(task, tmp_path):
     [line] = train(task, out=tmp_path, iterations=1, kl={"beta": 0}).metrics[-1:]
     assert ("rollout/kl" in line, "eval/kl" in line) == (False, True)

@@ -211,13 +211,13 @@ def test_a_version_comes_in_bounded_parts_that_a_worker_reads_in_place(tiny, tmp
     monkeypatch.setattr(weight_sync, "BROADCAST_BYTES", 20_000)
     compute, other = Compute(precision=precision), save_causal(tmp_path, seed=1)
     worker, publisher = load_policy(tiny, compute), WeightPublisher(load_policy(other), compute.dtype, in_place=False)
-    parts, before = list(publisher.publish()), worker.log_probs(SAMPLES, 1.0)
+    parts = list(publisher.publish())
     assert (len(parts) > compute.dtype.itemsize - 1, max(part.buffer.nbytes for part in parts) < 21_000) == (True, True)
     assert sum(part.buffer.nbytes for part in parts) == sum(parameter.nbytes for parameter in worker.parameters())
     with WeightLoader(worker, copies=False).load(parts):
         assert next(worker.parameters()).data_ptr() == parts[0].buffer.ctypes.data
         torch.testing.assert_close(worker.log_probs(SAMPLES, 1.0), load_policy(other, compute).log_probs(SAMPLES, 1.0))
-    assert torch.equal(worker.log_probs(SAMPLES, 1.0), before)
+    assert max(parameter.untyped_storage().nbytes() for parameter in worker.parameters()) == compute.dtype.itemsize
 
 
 def test_a_frozen_model_stored_in_bf16_is_converted_once_for_the_node(tiny, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from ...config.algorithms import ALGORITHMS
 from ...config.errors import InputError
 from ...config.functions import is_function, stored_function
 from ...data.layouts import say_prompt_column
-from ...data.prompts import Prompts
+from ...data.prompts import Prompts, Purpose
 from ...learner.engine import EngineSpec
 from ...learner.ppo import PPOSpec, RewardCritic
 from ...learner.user_functions import UserFunctions, checked_functions
@@ -106,10 +106,8 @@ def make_plan(settings: TrainSettings, prompts: Prompts, recorded: Mapping[str, 
         check_can_be_critic(critic.model, worker.model)
     functions = checked_functions(ppo, rollout.samples_per_prompt, not reference.is_off, must_travel=settings.uses_ray)
     is_kl_read = bool(settings.kl.beta or reference.always or functions.loss or settings.guard.action == "rollback")
-    stages = [
-        replace(stage, reads_batches=is_kl_read) if isinstance(stage, ReferenceSpec) else stage
-        for stage in worker.stages
-    ]
+    uses = (Purpose.TRAIN,) * is_kl_read + (Purpose.EVALUATE,) * bool(settings.eval.size)
+    stages = [replace(stage, purposes=uses) if isinstance(stage, ReferenceSpec) else stage for stage in worker.stages]
     return Plan(settings, prompts, replace(worker, stages=stages, has_critic=ppo.critic == "shared"), critic, functions)
 
 
