@@ -1,11 +1,13 @@
 """A worker and a learner that run in this process. Ray is never imported."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..cluster.allocator import release_free_memory
 from ..cluster.resources import Demand
 from ..data.prompts import Shard
 from ..learner.engine import LearnerSpec
@@ -78,6 +80,7 @@ class LocalLearner:
             return getattr(self._learner, method.__name__)(*arguments)
 
     def stream(self, method: Callable[..., Any]) -> Iterator[Any]:
+        release_free_memory()  # so that a checkpoint's copies come instead of the update's memory, not on top
         return self.call(method)
 
     def publish(self, method: Callable[..., Any]) -> list[Weights]:
@@ -96,3 +99,5 @@ class LocalLearner:
     def close(self) -> None:
         """Gives the models' memory back, although the caller may still hold this handle."""
         del self._learner
+        gc.collect()
+        release_free_memory()
