@@ -48,7 +48,7 @@ def start_on_ray(
 
     with ExitStack() as stack:
         roles: list[Role] = []
-        served = [stage for stage in worker.stages if stage.service.replicas] if worker else []
+        served = [stage for stage in worker.used_stages if stage.service.replicas] if worker else []
         if worker and demand.workers:
             # A service computes with the workers' thread count, so that it gives the same bits as their own copy.
             threads = int(demand.workers.threads)

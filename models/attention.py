@@ -22,6 +22,7 @@ from .lengths import unscaled_length
 
 BY_LAYOUT = "kleash_by_layout"
 _SURVEY = "kleash_survey"
+SEEN_TOKENS_PER_TOKEN = 8  # in a pass's budget: a token that was read before takes memory only in attention
 _FEW_COPIES = 1024  # in tokens
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
@@ -67,6 +68,7 @@ def without_keeping_copies(attend: Attend, segments: Segments) -> Attend:
 class AttentionKernels(NamedTuple):
     packed: Callable[[Segments, torch.device], Attend]
     scores: Callable[[Tensor, Tensor], Tensor]  # for decoding: a batched product of queries and keys, in fp32
+    copies_keys: bool = True  # `packed` gives each segment a copy of the keys that it shares
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..storage.meter import counted
 from ..storage.samples import Sample
+from .attention import SEEN_TOKENS_PER_TOKEN
 from .trunk import Trunk
 
 _WORTH_A_PASS = 1 / 4  # of a pass's tokens: what reading an opening apart must save
@@ -61,7 +62,9 @@ class Passes:
         starts = np.stack([sample.prompt[: max(shortest, 0)] for sample in samples])
         alike, repeats = int((starts == starts[0]).all(0).cumprod().sum()), np.count_nonzero(saved[1:] == 0)
         self._opening = alike if self._trunk and alike * repeats >= budget * _WORTH_A_PASS else 0
-        self._runs = list(grouped_passes(tokens - self._opening, np.maximum(saved - self._opening, 0), budget))
+        copies = self._opening // SEEN_TOKENS_PER_TOKEN if trunk and trunk.kernels and trunk.kernels.copies_keys else 0
+        tokens = tokens - self._opening + together * copies
+        self._runs = list(grouped_passes(tokens, np.maximum(saved - self._opening, 0), budget))
 
     def __iter__(self) -> Iterator[slice]:
         """Each pass's samples. Its backward pass, if any, must be over before the next is asked for."""

@@ -144,10 +144,10 @@ def _choose_attention(trunk: Trunk, trial: Trial, compute: Compute, paths: FastP
     if not paths.attempt("shared_prompts", try_layout):
         trunk.kernels, config._attn_implementation = None, usual
     trunk.packs = paths.attempt("packing", lambda: trunk.kernels or trial.check())
+    trunk.holds_prompts = bool(trunk.kernels) and paths.attempt("held_prompts", trial.check_held_prompt)
     name, kernels = ("flash_attention", FLASH) if compute.is_gpu else ("copyless_attention", COPYLESS)
     if (compute.is_gpu or trunk.kernels) and paths.attempt(name, partial(try_kernels, kernels)):
         trunk.kernels = kernels
-    trunk.holds_prompts = bool(trunk.kernels) and paths.attempt("held_prompts", trial.check_held_prompt)
 
 
 def _shorten_last_layer(trunk: Trunk, trial: Trial, paths: FastPaths) -> None:

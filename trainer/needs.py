@@ -10,6 +10,7 @@ from ..config.agents import TurnSettings
 from ..config.cluster import Replicas
 from ..config.sections import CPU_PASS_TOKENS
 from ..data.prompts import Prompts
+from ..models.attention import SEEN_TOKENS_PER_TOKEN
 from ..models.compute import Compute
 from ..models.footprint import Footprint, footprint
 from ..models.head import chunk_logits
@@ -24,6 +25,7 @@ from .workers import scorers_of
 FP32 = 4
 _MIXED = 3  # bytes for an activation under autocast: most are bf16, but norms and the residual stream are fp32
 _PROMPTS_MEASURED = 64
+_DECODING_SCRATCH = 0.2  # of the model's width, for each token that a row sees: one layer's scores and pages' outputs
 _POOL_PADDING = 1.27  # its tensors grow by an eighth at a time, and a CUDA graph reads up to an eighth too many pages
 
 
@@ -62,8 +64,10 @@ def learner_need(
     working += (
         FP32 * (3 if compute.is_gpu else 2) * min(chunk_logits(compute), tokens * first.vocabulary) * bool(first.head)
     )
-    if group > 1:  # each response's copy of its prompt's keys and values: kept if few, or else made for one layer
-        working += tokens * first.cached * compute.dtype.itemsize * max(1, 2 * group / first.layers)
+    # Each response's copy of the keys and values that it shares: kept if few, or else made for one layer at a time.
+    working += (
+        tokens * first.cached * compute.dtype.itemsize * max(1, 2 * (group + SEEN_TOKENS_PER_TOKEN) / first.layers)
+    )
     if not frozen:
         working += FP32 * 2 * first.head  # its gradient, and the embeddings', before they are added up
     shards = learners.replicas if learners.fsdp else 1
@@ -85,10 +89,10 @@ class LearnerNeeds(NamedTuple):
     step_tokens: float = math.inf  # in one optimiser step
     sequence: int = 0  # the longest, which no microbatch can split
     group: int = 1  # the responses to one prompt
-    prompt: int = 0  # the longest. A group's is held beside its microbatches
+    prompt: int = 0  # the longest. It may be held beside its microbatches
 
     def of_one(self, learners: Replicas, microbatch_tokens: int, compute: Compute) -> Need:
-        most = microbatch_tokens + self.prompt * (self.group > 1)
+        most = microbatch_tokens + self.prompt
         tokens = max(min(most, self.step_tokens / learners.replicas), self.sequence)
         return learner_need(self.models, tokens, self.checkpointing, learners, compute, self.group)
 
@@ -145,12 +149,13 @@ class WorkerNeeds:
         rows = min(shard_size, MAX_ROWS, 2 * pool // (self.sequence - self.prompt))
         copies = 16 if demand.workers.sampling.truncates else 6  # of the logits
         sampling = pool * self.kv_bytes_per_token + FP32 * copies * rows * policy.vocabulary
+        sampling += FP32 * rows * self.sequence * policy.width * _DECODING_SCRATCH
         return Need(
             "rollout worker", ", ".join(["policy", *frozen]), weights, sampling + self._one_pass(demand), frozen
         )
 
     def services(self, demand: Demand) -> list[tuple[StageSpec, Need]]:
-        served = [(stage, self._frozen([stage])) for stage in self._worker.stages if stage.service.replicas]
+        served = [(stage, self._frozen([stage])) for stage in self._worker.used_stages if stage.service.replicas]
         return [
             (stage, Need(f"{stage.name} service", stage.name, 0, self._one_pass(demand) * bool(frozen), frozen))
             for stage, frozen in served

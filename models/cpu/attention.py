@@ -105,4 +105,4 @@ def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
     return states.transpose(0, 1).unflatten(0, (key_heads, -1))
 
 
-COPYLESS = SDPA._replace(packed=CopylessPacked)
+COPYLESS = SDPA._replace(packed=CopylessPacked, copies_keys=False)

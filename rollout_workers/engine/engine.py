@@ -133,7 +133,8 @@ def start_engine(policy: Policy, sampling: Sampling, pool_tokens: int | None, na
         replays = policy.compute.is_gpu and passes(
             "cuda_graphs", partial(pooled, sampling=trial, uses_graphs=True), tolerance
         )
-        return Engine(PoolRunner(policy, sampling, replays), pool_tokens)
+        # Graphs must be recorded again whenever the pool grows, so for them it starts at its full size.
+        return Engine(PoolRunner(policy, sampling, replays, pool_tokens=replays * (pool_tokens or 0)), pool_tokens)
     if policy.compute.is_gpu:
         paths.off("cuda_graphs", "it needs kv_pool")
     is_sound = passes("plain", lambda: PlainRunner(policy, Sampling()), 0.5 if is_bf16 else tolerance)

@@ -15,8 +15,8 @@ from .pages import Page
 class KVPool:
     """Its tensors grow with the pages that are held."""
 
-    def __init__(self, page_tokens: int) -> None:
-        self.page_tokens, self.capacity = page_tokens, 0
+    def __init__(self, page_tokens: int, capacity: int = 0) -> None:
+        self.page_tokens, self.capacity = page_tokens, capacity
         self._layers: dict[nn.Module, list[Tensor]] = {}
         self._placed: list[Page] = []
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...config.train import Sampling
-from ...models.attention import Layout, Segments
+from ...models.attention import SEEN_TOKENS_PER_TOKEN, Layout, Segments
 from ...models.compute import to_device
 from ...models.cuda.graphs import GraphRecorder, Launch
 from ...models.passes import microbatches
@@ -24,7 +24,7 @@ from .scheduler import MAX_ROWS
 
 GPU_STEPS = 16  # between two reads of the device. A row that stops meanwhile runs on, and its extra tokens are dropped
 _FEWEST_GRAPH_ROWS = 16
-_KNOWN_TOKENS_PER_TOKEN = 8  # in a pass's budget: a token in the pool takes memory only in attention
+_MOST_GRAPHS = 256
 
 
 def graph_size(size: int) -> int:
@@ -34,10 +34,19 @@ def graph_size(size: int) -> int:
 
 
 class PoolRunner:
-    def __init__(self, policy: Policy, sampling: Sampling, uses_graphs: bool, page_tokens: int = PAGE_TOKENS) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        sampling: Sampling,
+        uses_graphs: bool,
+        page_tokens: int = PAGE_TOKENS,
+        pool_tokens: int = 0,
+    ) -> None:
+        """The pool starts with room for `pool_tokens`."""
         assert policy.trunk.kernels
         self._policy, self._sampling, self._kernels = policy, sampling, policy.trunk.kernels
-        self._device, self._pool, self.page_tokens = policy.model.device, KVPool(page_tokens), page_tokens
+        self._device, self.page_tokens = policy.model.device, page_tokens
+        self._pool = KVPool(page_tokens, pool_tokens // page_tokens)
         self._uses_graphs, self._scratch = uses_graphs, Page()
         self._graphs: dict[tuple, tuple[Launch, Tensor]] = {}  # by their inputs' shapes; each with its inputs
         self._recorder: GraphRecorder | None = None
@@ -56,7 +65,7 @@ class PoolRunner:
         for number, generation in enumerate(generations):
             numbers[tuple(generation.tokens), generation.past].append(number)
         groups = [[generations[number] for number in group] for group in numbers.values()]
-        costs = [len(first.tokens) - first.known + first.known // _KNOWN_TOKENS_PER_TOKEN for first, *_ in groups]
+        costs = [len(first.tokens) - first.known + first.known // SEEN_TOKENS_PER_TOKEN for first, *_ in groups]
         drawn = []
         for cut in microbatches(costs, self._policy.compute.pass_tokens):
             uniform = np.concatenate([generation.next_draws(1) for group in groups[cut] for generation in group])
@@ -116,6 +125,8 @@ class PoolRunner:
         if not self._recorder or self._recorded_capacity != self._pool.capacity:  # its tensors have moved
             self._graphs, self._recorder, self._recorded_capacity = {}, GraphRecorder(), self._pool.capacity
         if shapes not in self._graphs:
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
             fixed = inputs.clone()
 
             def load_inputs() -> None:

@@ -56,6 +56,16 @@ def test_so_it_does_with_a_gpus_kernels_whose_copies_are_made_again(tmp_path, mo
     )
 
 
+def test_copies_of_an_opening_count_toward_a_passs_budget_where_the_kernel_makes_them(tmp_path, monkeypatch):
+    def passes(compute):
+        trunk = load_policy(save_causal(tmp_path, "llama", **LONG), compute).trunk
+        return len(list(Passes(samples_of([[*OPENING, row] for row in range(16)], [[1]] * 16), 80, 1, trunk)))
+
+    assert passes(Compute()) == 1
+    with fake_cuda(monkeypatch):
+        assert passes(Compute(precision="bf16")) == 2
+
+
 def test_adapters_get_their_gradient_through_a_held_prompt(tmp_path):
     folder, lora = save_causal(tmp_path, "llama", **LONG), LoraSettings(rank=2, targets=("q_proj", "up_proj"))
     held, whole = (gradient_through_passes(load_policy(folder, is_trained=True, lora=lora), n) for n in (8, 4096))
