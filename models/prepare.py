@@ -17,7 +17,9 @@ from .attention import BY_LAYOUT, AttentionKernels, AttentionShape, attend_by_la
 from .checks import FastPaths, UnsuitedError, require_close
 from .compute import Compute
 from .cpu.attention import COPYLESS
+from .cpu.gated import keep_less
 from .cpu.last_layer import SkipUnwantedOutputs
+from .cpu.lean_layers import can_be_lean
 from .cpu.matmul import amd_vectors, has_bf16
 from .cpu.norms import fuse_rms_norms
 from .cuda.kernels import FLASH
@@ -78,6 +80,9 @@ def prepare(model: PreTrainedModel, compute: Compute, use: Use = Use()) -> Prepa
     adapters = add_adapters(model, use.lora, use.seed) if use.lora else None
     for parameter in trainable(model).values() if adapters else ():
         parameter.data = parameter.data.to(torch.float32 if use.is_trained else compute.dtype)
+    layers: list[Any] = text_layers_of(model)
+    if is_eager_fp32 and use.is_trained and not adapters and layers and all(map(can_be_lean, layers)):
+        paths.attempt("lean_backward", partial(keep_less, [layer.mlp for layer in layers]))
     if not use.is_sharded:  # FSDP moves a layer at a time, since the whole may not fit
         model.to(compute.device)  # pyright: ignore[reportArgumentType]
 

@@ -104,8 +104,8 @@ def sampling(folder: Path, options: argparse.Namespace) -> None:
 
 
 def growth(folder: Path, options: argparse.Namespace) -> None:
-    job = replace(workloads.c1(folder), batch_size=16, new_tokens=64)
-    entrants = {"16 responses of 64 tokens": ours(job), "of 640 tokens": ours(replace(job, new_tokens=640))}
+    job = replace(workloads.c1(folder), batch_size=16, new_tokens=32)
+    entrants = {"16 responses of 32 tokens": ours(job), "of 320 tokens": ours(replace(job, new_tokens=320))}
     race("C1's model, at ten times the length", with_yardsticks(entrants, options), folder, options.repeats)
 
 
