@@ -18,7 +18,7 @@ from ..sdpa import SDPA, SdpaPacked
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-_SHORTEST_MEAN = 24  # in tokens. Shorter segments are faster as a padded batch than with a call for each
+_SHORTEST_MEAN = 48  # in tokens. Shorter segments are faster as a padded batch than with a call for each
 
 
 class _Part(NamedTuple):
@@ -36,7 +36,7 @@ class CopylessPacked:
         self._longest = int((segments.seen + segments.length).max())
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        is_short = len(query) < _SHORTEST_MEAN * len(self._segments.start) and self._longest < 4 * _SHORTEST_MEAN
+        is_short = len(query) < _SHORTEST_MEAN * len(self._segments.start) and self._longest < 2 * _SHORTEST_MEAN
         if is_short or (window and window < self._longest) or key.shape != value.shape:
             return self._padded(query, key, value, scale, window)
         outputs: Any = _Attention.apply(query.to(value.dtype), key.to(value.dtype), value, self._parts, scale)
