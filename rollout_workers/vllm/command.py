@@ -44,6 +44,7 @@ def launch(spec: SamplerSpec, compute: Compute, model: Path) -> tuple[list[str],
         "--trust-remote-code": spec.model.trust_remote_code,
         "--enable-sleep-mode": spec.shares_gpu and compute.is_gpu,
         "--enforce-eager": not compute.is_gpu,
+        "--no-enable-chunked-prefill": not compute.is_gpu,  # there it dies when it cuts a seeded request's prompt
     }
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | _VARIABLES
     environment["PATH"] = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])  # for its build tools

@@ -90,7 +90,8 @@ class Server:
     def last_words(self) -> str:
         """The errors in its log, or else the end of that. The cause comes first, long before the last traceback."""
         lines = printable(self._log.read_text(errors="replace")).splitlines()
-        errors = dict.fromkeys(found[0] for line in lines if (found := re.search(r"\w*([Ee]rror|Exception): .*", line)))
+        found = (re.search(r"\w*([Ee]rror|Exception): .*", line) for line in lines if "WARNING" not in line)
+        errors = dict.fromkeys(error[0] for error in found if error)
         return "".join(f"\n  {line[:500]}" for line in list(errors)[:5] or lines[-5:])
 
     def stop(self) -> None:

@@ -13,7 +13,7 @@ from kleash.data.order import Stream
 from kleash.models.compute import Compute
 from kleash.rollout_workers.sampler import Request, Seed, Stops
 from support.agents import make_agent_task
-from support.models import save_causal
+from support.models import random_sequences, save_causal
 from support.quick_tools import quick_tools
 from support.rays import assert_all_end, descendants, reaches, started
 from support.runs import KLEASH, changed, make_task, plan_of, write_settings
@@ -53,6 +53,14 @@ def test_a_small_model_learns_with_the_learners_log_probs(task, tmp_path, change
     run = train(changed(task, changes), out=tmp_path / "run", iterations=20, eval={"size": 32, "every": 20})
     assert worst_gap(run) < 1e-3
     assert run.summary["end"]["reward"] > run.summary["start"]["reward"] + 0.3
+
+
+def test_more_prompt_tokens_than_one_of_its_steps_holds_are_served(task, caplog):
+    prompts = random_sequences(0, [53] * 200)
+    requests = [Request(prompt, 2, Seed(0, Stream.SAMPLE, 0, row, 0)) for row, prompt in enumerate(prompts)]
+    with closing(plan_of(task).worker.sampler.build(Compute())) as sampler, sampler.load(()):
+        assert {len(completion.ids) for completion in sampler.generate(requests)} == {2}
+    assert "Starting another" not in caplog.text
 
 
 @quick_tools()
