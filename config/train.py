@@ -102,10 +102,10 @@ class WorkerSettings(Section):
     def _suits_its_engine(self) -> Self:
         if self.engine == "vllm" and self.sampling.truncates:
             raise ValueError(
-                "the learner needs what top_p and top_k kept, and vLLM doesn't say; unset them, or set engine=native"
+                "the learner needs what top_p and top_k kept, and vLLM doesn't say; unset them, or rollout.engine"
             )
         if self.engine == "vllm" and self.temperature < 0.01:
-            raise ValueError("vLLM samples at no temperature below 0.01; raise it, or set engine=native")
+            raise ValueError("vLLM samples at no temperature below 0.01; raise it, or unset rollout.engine")
         return self
 
     @property
