@@ -35,7 +35,7 @@ class LeanLayer:
         self._query, self._key, self._value, self._out = (_projection(getattr(attention, f"{n}_proj")) for n in "qkvo")
         self._gate, self._up, self._down = map(_projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
         self._norms = layer.input_layernorm.forward, layer.post_attention_layernorm.forward
-        self._head_norms = hasattr(attention, "q_norm") and (attention.q_norm.forward, attention.k_norm.forward)
+        self._head_norms = [attention.q_norm.forward, attention.k_norm.forward] if hasattr(attention, "q_norm") else []
         self._gain = getattr(layer, "residual_multiplier", 1.0)
         is_mistral = type(layer).__name__.startswith("Mistral")
         self._window = getattr(attention.config if is_mistral else attention, "sliding_window", None)
