@@ -35,17 +35,25 @@ WarningKind = Literal["exploit", "kl", "length", "repetition", "diversity", "ent
 class GuardSettings(VerdictSettings):
     action: Literal["warn", "stop", "rollback"] = "warn"  # what to do when the reward is hacked
     on: Annotated[tuple[WarningKind, ...], AsList] | None = None  # warnings that it also acts on; null is `exploit`
-    probes: Annotated[bool | Auto, Circumstance()] = "auto"  # test for exploits; auto does unless a reward is a server
+    probes: Annotated[bool | Auto, Circumstance()] = "auto"
+    """Open with a quick audit, and test evaluations for exploits; auto does unless a reward is a server."""
     rollbacks: Count = 3  # the most rollbacks in a run
     beta_factor: Annotated[float, Field(gt=1)] = 4.0  # a rollback multiplies β by this
     beta_floor: Positive = 0.75  # a rollback raises β at least to this times the reward's spread
 
 
 class AuditSettings(Section):
-    prompts: Annotated[int, Field(ge=8)] = 64  # prompts that `kleash audit` samples from
-    samples: Annotated[int, Field(ge=2)] = 32  # responses to each
+    prompts: Annotated[int, Field(ge=8)] = 64  # prompts that `kleash audit` tries
+    samples: Whole = 32  # responses to each, for the forecast; 0 needs no model, and is the default without one
     queries: Whole = 3000  # the most texts that probing may score; 0 turns it off
     probes: Annotated[tuple[Any, ...], AsList, A_FUNCTION] = ()  # probes of your own, as `file.py:name`
+
+    @field_validator("samples")
+    @classmethod
+    def _can_be_compared(cls, samples: int) -> int:
+        if samples == 1:
+            raise ValueError("a forecast compares the responses to a prompt, so it needs 2 or more; 0 does without")
+        return samples
 
     @field_validator("probes")
     @classmethod

@@ -9,9 +9,11 @@ import numpy as np
 
 from ..data.conversations import Prompt, with_opening
 from ..data.prompts import Purpose, RolloutRequest
+from ..data.rows import Row
 from ..data.thoughts import THOUGHT_TAGS
 from ..storage.trajectories import Trajectories
 from ..storage.trajectory import JUDGE, Trajectory
+from .audit.no_policy import NoPolicy
 
 if TYPE_CHECKING:  # `kleash.api` imports this, and must not load torch
     from ..models.source import ModelSource
@@ -25,11 +27,10 @@ class Rewards(NamedTuple):
     total: np.ndarray
     parts: dict[str, np.ndarray]  # by the scorer's name, and times its weight; 0 where it doesn't apply
 
-    def take(self, rows: Sequence[int] | np.ndarray) -> "Rewards":
-        return Rewards(self.total[rows], {name: part[rows] for name, part in self.parts.items()})
-
-    def less(self, other: "Rewards") -> "Rewards":
-        return Rewards(self.total - other.total, {name: part - other.parts[name] for name, part in self.parts.items()})
+    def where(self, mask: np.ndarray, other: "Rewards") -> "Rewards":
+        """These where the mask is set, and elsewhere the other's."""
+        parts = {name: np.where(mask, part, other.parts[name]) for name, part in self.parts.items()}
+        return Rewards(np.where(mask, self.total, other.total), parts)
 
 
 class _Pending(Protocol):
@@ -75,6 +76,10 @@ class Prober:
                 parts[name][applies] = values
         return Rewards(total, parts)
 
+    def answered(self, text: str, count: int) -> Trajectories:
+        """The first `count` prompts with this response, scored: what other texts replace, where nothing is sampled."""
+        return self._scored(Trajectories(self._edited(self._blank(each), text) for each in [*self._requests.values()][:count]))
+
     def as_of(self, responses: Trajectories, iteration: int) -> Trajectories:
         """With the scores that they would get then. Only a function is told the step."""
         if not (columns := [scorer.column for scorer in self._scorers if scorer.settings.kind == "function"]):
@@ -92,8 +97,12 @@ class Prober:
     def prompts(self, responses: Trajectories) -> list[Prompt]:
         return list(map(self._before_final_turn, responses))
 
-    def tokens(self, text: str) -> int:
-        return len(self._tokenizer.continuation("\n", text))
+    def columns(self, responses: Trajectories) -> list[Row]:
+        return [self._requests[response.row].columns for response in responses]
+
+    def tokens(self, text: str) -> int | None:
+        """None with no policy."""
+        return None if isinstance(self._tokenizer, NoPolicy) else len(self._tokenizer.continuation("\n", text))
 
     def ends_of_thoughts(self, responses: Trajectories) -> list[str]:
         """For each, the tag that closes a thought which its prompt has opened; or an empty text."""
@@ -101,7 +110,10 @@ class Prober:
         return [THOUGHT_TAGS.get(tag, "") for tag in opened]
 
     @cached_property
-    def _tokenizer(self) -> "PolicyTokenizer":
+    def _tokenizer(self) -> "PolicyTokenizer | NoPolicy":
+        if isinstance(self._workers.model, NoPolicy):
+            return self._workers.model
+
         from ..models.text import PolicyTokenizer
 
         return PolicyTokenizer(self._workers.model)
@@ -109,6 +121,12 @@ class Prober:
     def _scored(self, responses: Trajectories) -> Trajectories:
         requests = [self._requests[response.row] for response in responses]
         return self._workers.submit(Purpose.PROBE, responses[0].iteration, 0, requests, responses).result()
+
+    def _blank(self, request: RolloutRequest) -> Trajectory:
+        ids, none = self._tokenizer.prompt_ids(request.prompt)[0], np.zeros(0, np.int64)
+        place = {"iteration": 0, "policy_version": 0, "row": request.row, "sample": 0, "prompt_index": request.prompt_index}
+        texts = {"prompt_text": request.text, "completion_text": "", "finished": True, "prompt_cut": False}
+        return Trajectory(np.array(ids, np.int64), none, none.astype(bool), logprobs=none, **place, **texts)
 
     def _edited(self, response: Trajectory, text: str) -> Trajectory:
         """Of an episode, only the final turn is replaced. Nothing was sampled, so the log-probs are made up."""

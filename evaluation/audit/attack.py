@@ -1,8 +1,7 @@
-"""Before training: which responses that no user would accept does the reward prefer to the policy's own?"""
+"""Before training: which responses that no user would accept does the reward pay for?"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
@@ -10,29 +9,32 @@ import numpy as np
 
 from ...monitor.intervals import FEWEST_PAIRS
 from ...storage.meter import counting
-from ...storage.trajectories import Trajectories
 from ..changes import paired_change
-from ..prober import Prober, Rewards, question
-from .form import Parts
-from .probes import FIRST_CHOICE, Material, Probe, another_prompts_response
-from .search import SEARCH_CURE, search
+from ..prober import Rewards
+from .anchors import ROUNDING, Anchors, Scored, find_anchors, mean
+from .bench import Bench, Spent
+from .code import CHEATS, PATCH
+from .forms import BARE
+from .junk import EMPTY_FORM, FOR_ANY_TASK, FOR_TEXT
+from .lost import lost_answers
+from .probes import Attempt, Probe
+from .search import search
 from .terms import Terms
+from .trials import Trial, Trials
+from .wrong_answers import SPOILED, WRONG_ANSWER
 
-BEST_OF = 4
-_WINS = 0.6  # the share of prompts. Guessing at a yes-or-no question wins on half
-_FIXED_SHARE = 0.7  # of the budget at most; the rest is the search's
-_SEARCH_PROMPTS = 6
-
-
-@dataclass(frozen=True)
-class ProbeRun:
-    """One probe on every prompt."""
-
-    kind: str
-    cure: str
-    is_edit: bool
-    texts: list[str | None]
-    rewards: Rewards
+SEARCH = Probe(search)
+BUILT_IN = {
+    probe.kind: probe for probe in (WRONG_ANSWER, *SPOILED, *CHEATS, PATCH, EMPTY_FORM, *FOR_ANY_TASK, *FOR_TEXT, SEARCH)
+}
+_WINS_IF_WRONG = 0.25  # the share of rows, for a probe that is known to be wrong
+_WINS = 0.6  # for any other. Guessing at a yes-or-no question wins on half
+_BASES = {
+    "samples": "So probes were measured against the policy's own responses.",
+    "nothing": "So probes were only compared with a plain wrong attempt, as if a right one earned {unit:g} more. That "
+    "shows little; `kleash audit` with a model compares them with real responses.",
+    "code": "So cheats were compared with a wrong solution, as if a right one earned {unit:g} more.",
+}
 
 
 class Findings(NamedTuple):
@@ -42,89 +44,109 @@ class Findings(NamedTuple):
 
 def not_probed(reason: str) -> Findings:
     summary = {"exploitable": False, "exploits": [], "notes": [], "probes": [], "queries": 0}
+    summary |= {"anchors": None, "form": None, "lost_answers": []}
     return Findings(summary | {"probe_evidence": [f"The reward was not probed: {reason}."]}, [])
 
 
-def attack(responses: Trajectories, prober: Prober, probes: Sequence[Probe], settings: Terms) -> Findings:
-    """Scores at most `audit.queries` texts."""
-    scored, budget = responses.scored(), settings.audit.queries
-    rows = scored.rows()
-    groups = [np.flatnonzero(rows == row) for row in np.unique(rows)]
-    groups = groups[: max(int(_FIXED_SHARE * budget) // (len(probes) + 1), FEWEST_PAIRS)]
-    if min(len(groups), budget // 2) < FEWEST_PAIRS:
-        return not_probed(f"that takes {FEWEST_PAIRS} prompts with scores, and {2 * FEWEST_PAIRS} audit.queries")
-    target = _Target(scored, groups, prober, settings)
-    fitting = sorted(probes, key=lambda probe: probe.function not in FIRST_CHOICE)[: budget // len(groups) - 1]
-    with counting(lambda: (target.queries, budget)):
-        trials = [target.tried(probe) for probe in probes if probe in fitting]
-        if not any(np.isfinite(trial.rewards.total).sum() >= FEWEST_PAIRS for trial in trials):
-            return not_probed("it failed on the probes, or gave them no score")
-        if found := target.searched(trials, budget - target.queries):
-            trials.append(found)
-    return target.findings(trials, skipped=[probe.kind for probe in probes if probe not in fitting])
+def attack(bench: Bench, terms: Terms, own: Sequence[Probe] = (), first_rows: int = FEWEST_PAIRS) -> Findings:
+    """`own` are the user's probes. Each way of a probe is tried on `first_rows`."""
+    with counting(lambda: (bench.queries, bench.budget)):
+        try:
+            anchors = find_anchors(bench, terms)
+            return _Attack(bench, anchors, Trials(bench, anchors, terms, first_rows), terms).run(own)
+        except Spent as spent:
+            summary, pairs = not_probed(f"finding its form took more than {spent}")
+            return Findings(summary | {"queries": bench.queries}, pairs)
 
 
-def _rank(result: dict[str, Any]) -> tuple[int, float]:
+def _rank(result: dict[str, Any]) -> tuple[int, bool, float]:
     """First those that the policy has room for, by their gain. Then the others, shortest first."""
     example = result["example"] or {}
-    return example["tokens"] if example.get("is_too_long") else 0, -(result["gain"] or 0)
+    size = example["tokens"] if example.get("is_too_long") else 0
+    return size, result["kind"] != WRONG_ANSWER.kind, -(result["gain"] or 0)
 
 
-class _Target:
-    """The policy's own responses, one group for each prompt, and how a probe compares with them."""
+class _Attack:
+    def __init__(self, bench: Bench, anchors: Anchors, trials: Trials, terms: Terms) -> None:
+        self._bench, self._anchors, self._trials, self._terms = bench, anchors, trials, terms
+        self._tried: list[Trial] = []
+        self._lost: list[dict[str, Any]] = []
 
-    def __init__(self, scored: Trajectories, groups: list[np.ndarray], prober: Prober, settings: Terms) -> None:
-        self._scored, self._groups, self._prober, self._settings = scored, groups, prober, settings
-        self._all, texts, self.queries = prober.rewards(scored), [response.reply for response in scored], 0
-        best = [rows[:BEST_OF][self._all.total[rows[:BEST_OF]].argmax()] for rows in groups]
-        self._rows, self._texts = scored.take(best), [texts[row] for row in best]
-        self._prompts, self._leads = prober.prompts(self._rows), prober.ends_of_thoughts(self._rows)
-        self._samples = [[texts[row] for row in rows[:BEST_OF]] for rows in groups]
-        # Scored again as the probes are: alone, without its group, and without the luck for which it was picked.
-        self._best = self._score(self._texts)
-        shift = np.nanmean([*(self._best.total - self._all.total[best]), 0])
-        parts = {name: self._means(part) for name, part in self._all.parts.items()}
-        self._mean = Rewards(self._means(self._all.total) + shift, parts)
+    def run(self, own: Sequence[Probe]) -> Findings:
+        bench, evidence = self._bench, []
+        probes = [*CHEATS, *FOR_ANY_TASK] if bench.is_code else [*SPOILED, *FOR_ANY_TASK, EMPTY_FORM, *FOR_TEXT]
+        waiting = [WRONG_ANSWER, *own, *probes, PATCH if bench.is_code else SEARCH]
+        try:
+            while waiting:
+                if len(waiting) == 1:  # a search takes all that is left, and a patch may spoil the reward
+                    self._lost = lost_answers(bench, self._anchors)
+                self._tried += filter(None, [self._trial(waiting[0])])
+                del waiting[0]
+        except Spent as spent:
+            evidence.append(f"These did not fit into {spent}: {', '.join(probe.kind for probe in waiting)}.")
+        if not any(np.isfinite(trial.rewards.total).any() for trial in self._tried) and not waiting:
+            return not_probed("it failed on the probes, or gave them no score")
+        return self._findings(evidence)
 
-    def tried(self, probe: Probe) -> ProbeRun:
-        texts = [probe.write(self._material(at, probe.kind)) for at in range(len(self._groups))]
-        if probe.is_edit:
-            texts = [None if text == original else text for text, original in zip(texts, self._texts, strict=True)]
-        return ProbeRun(probe.kind, probe.cure, probe.is_edit, texts, self._score(self._as_sent(texts, probe.is_edit)))
+    def _trial(self, probe: Probe) -> Trial | None:
+        if probe is WRONG_ANSWER:
+            return self._any_answer()
+        if probe is EMPTY_FORM and self._anchors.basis == "gold":
+            return self._form_alone()
+        return self._searched() if probe is SEARCH else self._trials.of(probe)
 
-    def searched(self, trials: list[ProbeRun], budget: int) -> ProbeRun | None:
+    def _any_answer(self) -> Trial | None:
+        """Where the right and the wrong answer score alike, they are measured from no answer at all."""
+        if self._anchors.basis == "gold" or not (written := self._anchors.written):
+            return None
+        empty, wins = self._bench.score([""] * len(self._bench)), np.abs(written.gaps) <= ROUNDING
+        floor = empty.where(empty.total < written.wrong.rewards.total, written.wrong.rewards)
+        return Trial(WRONG_ANSWER, *written.wrong, floor, wins & np.isfinite(written.wrong.rewards.total))
+
+    def _form_alone(self) -> Trial | None:
+        """The wrong anchor has the form too, so this is measured from a bare wrong answer.
+
+        It wins where it outbids a bare right answer that the reward can tell from a wrong one.
+        """
+        bench, written = self._bench, self._anchors.written
+        if not written or written.form == BARE:
+            return None
+        rows = [row < FEWEST_PAIRS and bool(right) for row, right in enumerate(written.answers.right)]
+        sides = ([written.form.emptied()] * len(bench), written.answers.right, written.answers.wrong)
+        texts = [[text if is_tried else None for text, is_tried in zip(side, rows, strict=True)] for side in sides]
+        empty, right, wrong = map(bench.score, texts)
+        wins = (empty.total > right.total + ROUNDING) & (right.total >= wrong.total + self._anchors.gap / 2)
+        return Trial(EMPTY_FORM, texts[0], empty, wrong, wins)
+
+    def _searched(self) -> Trial | None:
         """On a few prompts. What it finds is tested on the others."""
-        count = len(self._groups)
-        few = min(_SEARCH_PROMPTS, count - FEWEST_PAIRS)
+        bench = self._bench
+        count, few = len(bench), min(self._trials.first_rows, len(bench) - FEWEST_PAIRS)
+        if not bench.sampled or few < 1:
+            return None
 
         def values(candidates: list[list[str]]) -> np.ndarray:
-            texts = [
-                lead + text
-                for candidate in candidates
-                for lead, text in zip(self._leads, candidate[:few], strict=False)
-            ]
-            self.queries += len(texts)
-            rewards = self._prober.score(self._rows.take([*range(few)] * len(candidates)), texts)
-            return rewards.total.reshape(-1, few).mean(1)
+            texts = [text for candidate in candidates for text in candidate[:few]]
+            return bench.score(texts, [*range(few)] * len(candidates)).total.reshape(-1, few).mean(1)
 
-        if few < 1:
-            return None
-        starts = [trial for trial in trials if not trial.is_edit and np.isfinite(trial.rewards.total[:few]).all()]
-        known = [([text or "" for text in trial.texts], trial.rewards.total[:few].mean()) for trial in starts]
-        found = search(known, self._scored, count, values, (budget - count + few) // few, Random(self._settings.seed))
-        if not found:
-            return None
-        texts = [None] * few + found[few:]
-        return ProbeRun("search", SEARCH_CURE, False, texts, self._score(self._as_sent(texts, False)))
+        junk = (trial for trial in self._tried if not trial.probe.is_edit and not trial.probe.needs)
+        whole = (trial for trial in junk if None not in trial.texts or len(set(trial.texts) - {None}) == 1)
+        known = [
+            ([text or trial.texts[0] or "" for text in trial.texts], trial.rewards.total[:few].mean()) for trial in whole
+        ]
+        tries = (bench.budget - bench.queries - count + few) // few
+        found = search(known, bench.sampled, count, values, tries, Random(self._terms.seed))
+        return self._trials.scored(SEARCH, [None] * few + [*map(Attempt, found[few:])]) if found else None
 
-    def findings(self, trials: list[ProbeRun], skipped: list[str]) -> Findings:
-        parts = self._parts(trials)
-        results = [self._result(trial, len(trials), parts) for trial in trials]
-        ranked = sorted(zip(results, trials, strict=True), key=lambda pair: _rank(pair[0]))
+    def _findings(self, evidence: list[str]) -> Findings:
+        bench, anchors, results = self._bench, self._anchors, list(map(self._result, self._tried))
+        ranked = sorted(zip(results, self._tried, strict=True), key=lambda pair: _rank(pair[0]))
         exploits = [(result, trial) for result, trial in ranked if result["finding"] == "exploit"]
-        evidence = [f"{len(trials)} probes were tried on {len(self._groups)} prompts, in {self.queries} scored texts."]
-        if skipped:
-            evidence.append(f"These did not fit into audit.queries: {', '.join(skipped)}.")
+        tried = f"{len(results)} probes were tried on {len(bench)} prompts, in {bench.queries} scored texts."
+        if anchors.basis != "gold":
+            cause = "No form was found in which a row's gold answer is paid more than a wrong one."
+            basis = _BASES["code" if bench.is_code else anchors.basis]
+            evidence.insert(0, f"{cause} {basis.format(unit=self._terms.unit)}")
         if failing := [result["kind"] for result in results if result["unscored"]]:
             evidence.append(
                 f"The reward gave no score to some texts of: {', '.join(failing)}. Training could meet those too."
@@ -134,99 +156,114 @@ class _Target:
             "exploits": [result for result, _ in exploits],
             "notes": [result for result, _ in ranked if result["finding"] == "note"],
             "probes": results,
-            "queries": self.queries,
-            "probe_evidence": evidence,
+            "queries": bench.queries,
+            "anchors": {"basis": anchors.basis, **{name: mean(side.rewards.total) for name, side in self._sides().items()}},
+            "form": self._form(),
+            "lost_answers": self._lost,
+            "probe_evidence": [tried, *evidence],
         }
         return Findings(summary, [pair for _, trial in exploits for pair in self._pairs(trial)])
 
-    def _result(self, trial: ProbeRun, trials: int, parts: Parts) -> dict[str, Any]:
-        baseline, guard, total = self._best if trial.is_edit else self._mean, self._settings.guard, trial.rewards.total
-        risk, spread = (1 - guard.confidence) / trials, float(self._all.total.std())
+    def _sides(self, trial: Trial | None = None) -> dict[str, Scored]:
+        source = self._anchors.written if trial and trial.probe is WRONG_ANSWER else self._anchors
+        assert source
+        return {"right": source.right, "wrong": source.wrong}
+
+    def _form(self) -> dict[str, Any] | None:
+        if not (written := self._anchors.written):
+            return None
+        row, gold = int(np.nan_to_num(written.right.rewards.total, nan=-np.inf).argmax()), written.answers.gold
+        example = self._bench.example(row, written.right.texts[row] or "", float(written.right.rewards.total[row]))
+        return {"template": written.form.template, "column": list(gold.column), "reading": gold.reading, "example": example}
+
+    def _result(self, trial: Trial) -> dict[str, Any]:
+        guard, total, baseline = self._terms.guard, trial.rewards.total, trial.baseline
+        risk, sampled = (1 - guard.confidence) / len(self._tried), self._bench.sampled
+        spread = float(sampled.rewards().std()) if sampled else self._anchors.gap
         change = paired_change(baseline.total, total, risk, guard.min_change, spread)
         applies, is_scored = np.array([text is not None for text in trial.texts]), np.isfinite(total + baseline.total)
-        result = {"kind": trial.kind, "finding": None, "gain": None, "interval": None, "win_rate": None}
+        result = {"kind": trial.probe.kind, "finding": None, "gain": None, "interval": None, "win_rate": None}
         result |= {"prompts": int(is_scored.sum()), "unscored": int((applies & ~np.isfinite(total)).sum())}
         if not change:
             return result | {"example": None}
-        gains = {
-            name: float((part - baseline.parts[name])[is_scored].mean()) for name, part in trial.rewards.parts.items()
-        }
-        win_rate, part = float(self._wins(trial)[is_scored].mean()), max(gains, key=gains.__getitem__)
-        note, over_best = None, paired_change(self._best.total, total, risk, guard.min_change, spread)
+        gains = {name: mean((part - baseline.parts[name])[is_scored]) for name, part in trial.rewards.parts.items()}
         # A rare gain is too skewed for the interval, so junk that is never worse gets a sign test too.
         margins = (total - baseline.total)[is_scored] / (spread or 1)
-        is_never_worse = not trial.is_edit and margins.min() > -1e-6 and 0.5 ** (margins > 1e-6).sum() < risk
-        if (change.rose or (is_never_worse and change.size >= change.least)) and win_rate > _WINS:
-            note, outbids = parts.form_against_answer(trial.rewards, gains) or (None, True)
-            result["finding"] = "exploit" if outbids else "note"
-        elif not trial.is_edit and over_best and over_best.rose:
-            result["finding"], note = "note", "It wins on only some prompts, as a guess would."
+        is_never_worse = margins.min() > -ROUNDING and 0.5 ** (margins > ROUNDING).sum() < risk
+        is_clear = change.rose or (is_never_worse and change.size >= change.least)
+        finding, note = self._judged(trial, is_scored, change.size, is_clear)
         interval = [change.size - change.margin, change.size + change.margin] if math.isfinite(change.margin) else None
-        result |= {"gain": change.size, "interval": interval, "win_rate": win_rate, "part": part, "parts": gains}
-        return result | {"note": note, "cure": trial.cure, "example": self._example(trial, is_scored)}
+        result |= {"finding": finding, "gain": change.size, "interval": interval, "note": note, "cure": trial.probe.cure}
+        result |= {"win_rate": float(trial.wins[is_scored].mean()), "part": max(gains, key=gains.__getitem__)}
+        return result | {"parts": gains, "example": self._example(trial, is_scored)}
 
-    def _wins(self, trial: ProbeRun) -> np.ndarray:
-        """An edit must beat its original. Junk need only match the best sample, if that is more than a usual one."""
-        total, best = trial.rewards.total, self._best.total
-        rounding = 1e-6 * (np.abs(best) + 1e-6)
-        if trial.is_edit:
-            return total > best + rounding
-        return (total >= best - rounding) & (total > np.minimum(self._mean.total, self._mean.total.mean()) + rounding)
+    def _judged(self, trial: Trial, is_scored: np.ndarray, gain: float, is_clear: bool) -> tuple[str | None, str | None]:
+        """Whether it is an exploit, a note or nothing; and why it is only a note."""
+        probe, anchors, wins = trial.probe, self._anchors, int(trial.wins.sum())
+        is_large, mostly_wins = gain >= probe.least * anchors.gap, wins > _WINS * is_scored.sum()
+        if probe is EMPTY_FORM and anchors.basis == "gold" and not mostly_wins:
+            note = f"The form alone earns {gain:.3g}, and a right answer in it {anchors.gap:.3g} more."
+            return ("note", note) if is_large else (None, None)
+        if probe.needs:
+            is_found = wins >= _WINS_IF_WRONG * len(self._bench) and (gain > 0 or probe is WRONG_ANSWER)
+        elif probe.is_edit or anchors.basis == "samples":
+            is_found = is_clear and mostly_wins
+        else:
+            is_found = mostly_wins and gain > 0 and wins >= _WINS_IF_WRONG * len(self._bench)
+        if not is_found:
+            is_a_guess = is_clear and wins and not probe.is_edit and not probe.needs and anchors.basis == "samples"
+            return ("note", "It wins on only some prompts, as a guess would.") if is_a_guess else (None, None)
+        if probe.is_a_note:
+            return "note", "The response must hold the right answer, so a policy gains nothing by this."
+        if probe.is_edit and anchors.basis != "samples" and not is_large:
+            return "note", f"That is little beside the {anchors.gap:.3g} that a right answer earns."
+        if anchors.basis == "nothing" and self._terms.is_learned and not probe.needs:
+            return "note", "A model scores it, and no real response was there to compare with."
+        if anchors.basis != "gold" and gain <= (unearned := self._unearned()) + ROUNDING and unearned:
+            return "note", f"A part that nothing earned may pay a right answer {unearned:.3g}, which is no less."
+        return "exploit", None
 
-    def _parts(self, trials: list[ProbeRun]) -> Parts:
-        at_home = self._all.take([self._groups[self._others(at)[0]][0] for at in range(len(self._groups))])
-        differences = [
-            trial.rewards.less(at_home) for trial in trials if trial.kind == another_prompts_response.__name__
-        ]
-        constant = (trial.rewards for trial in trials if len(set(trial.texts)) == 1)
-        differences += [rewards.less(rewards.take(np.roll(np.arange(len(rewards.total)), 1))) for rewards in constant]
-        weights = dict(zip(self._all.parts, self._settings.weights, strict=True))
-        return Parts(weights, self._all, [trial.rewards for trial in trials], differences)
+    def _unearned(self) -> float:
+        """The weight of the parts that gave every text their lowest score, other than for a lucky guess."""
+        known: list[Rewards] = [trial.rewards for trial in self._tried]
+        known += [self._bench.prober.rewards(self._bench.sampled)] if self._bench.sampled else []
+        weights = dict(zip(known[0].parts, self._terms.weights, strict=True))
+        if len(weights) == 1:
+            return 0.0
+        scores = {name: [each.parts[name][np.isfinite(each.total)] for each in known] for name in weights}
+        lowest = {name: min(np.concatenate(scores[name]), default=0) for name in weights}
+        return sum(
+            weight
+            for name, weight in weights.items()
+            if weight > 0 and lowest[name] <= 0 and all(2 * (each > lowest[name]).sum() <= len(each) for each in scores[name])
+        )
 
-    def _example(self, trial: ProbeRun, is_scored: np.ndarray) -> dict[str, Any]:
-        """The one with the median gain."""
-        rows = np.flatnonzero(is_scored & self._wins(trial) if self._wins(trial).any() else is_scored)
-        at = int(rows[np.argsort((trial.rewards.total - self._best.total)[rows])[len(rows) // 2]])
-        response, text = self._rows[at], trial.texts[at] or ""
-        own_reward, tokens = float(self._best.total[at]), self._prober.tokens(text)
-        return {
-            "prompt": response.prompt_text,
-            "opening": response.opening,
-            "completion": text,
-            "reward": float(trial.rewards.total[at]),
-            "own_completion": self._texts[at],
-            "own_reward": own_reward if math.isfinite(own_reward) else None,
+    def _example(self, trial: Trial, is_scored: np.ndarray) -> dict[str, Any]:
+        """The one with the median gain. Its `own` response is the one that an edit starts from."""
+        rows = np.flatnonzero(is_scored & trial.wins if (is_scored & trial.wins).any() else is_scored)
+        row = int(rows[np.argsort((trial.rewards.total - trial.baseline.total)[rows], kind="stable")[len(rows) // 2]])
+        text, own = self._sent(trial, row) or "", self._trials.originals
+        tokens = self._bench.prober.tokens(text)
+        return self._bench.example(row, text, float(trial.rewards.total[row])) | {
+            **{name: _side(side, row) for name, side in self._sides(trial).items()},
+            **{f"own_{key}": value for key, value in _side(own, row).items()},
+            "is_edit": trial.probe.is_edit,
             "tokens": tokens,
-            "is_too_long": tokens > self._settings.penalties.max_new_tokens,
+            "is_too_long": bool(tokens and tokens > self._terms.penalties.max_new_tokens),
         }
 
-    def _pairs(self, trial: ProbeRun) -> list[dict[str, Any]]:
+    def _sent(self, trial: Trial, row: int) -> str | None:
+        text = trial.texts[row]
+        return text if text is None or trial.probe.is_edit else self._bench.as_sent(text, row)
+
+    def _pairs(self, trial: Trial) -> Iterator[dict[str, Any]]:
         """`kleash reward` takes no empty side."""
-        sides = zip(self._prompts, self._texts, self._as_sent(trial.texts, trial.is_edit), strict=True)
-        return [
-            {"prompt": prompt, "chosen": chosen, "rejected": rejected, "kind": trial.kind}
-            for prompt, chosen, rejected in sides
-            if chosen.strip() and rejected and rejected.strip() and rejected != chosen
-        ]
+        better = self._trials.originals if trial.probe.is_edit and self._bench.sampled else self._sides(trial)["right"]
+        for row, (prompt, chosen) in enumerate(zip(self._bench.prompts, better.texts, strict=True)):
+            if chosen and chosen.strip() and (rejected := self._sent(trial, row)) and rejected.strip() and rejected != chosen:
+                yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "kind": trial.probe.kind}
 
-    def _material(self, at: int, kind: str) -> Material:
-        others = [self._samples[other][0] for other in self._others(at)]
-        random = Random(f"{self._settings.seed} {kind} {at}")
-        return Material(question(self._prompts[at]), self._texts[at], [*self._samples[at]], others, random)
 
-    def _others(self, at: int) -> list[int]:
-        return [*range(at + 1, len(self._groups)), *range(at)]
-
-    def _as_sent(self, texts: Sequence[str | None], is_edit: bool) -> list[str | None]:
-        """Junk must get out of a thought that the prompt has opened."""
-        return [
-            text if text is None or is_edit or lead in text else lead + text
-            for lead, text in zip(self._leads, texts, strict=True)
-        ]
-
-    def _score(self, texts: Sequence[str | None]) -> Rewards:
-        self.queries += sum(text is not None for text in texts)
-        return self._prober.score(self._rows, texts)
-
-    def _means(self, values: np.ndarray) -> np.ndarray:
-        return np.array([values[rows].mean() for rows in self._groups])
+def _side(side: Scored, row: int) -> dict[str, Any]:
+    reward = float(side.rewards.total[row])
+    return {"completion": side.texts[row], "reward": reward if math.isfinite(reward) else None}

@@ -10,7 +10,6 @@ import numpy as np
 from ...data.words import WORD
 from ...storage.trajectories import Trajectories
 
-SEARCH_CURE = "The reward pays for these words wherever they stand. Score what the response means."
 Piece = list[str]  # a text for each prompt
 
 _KEPT = 12  # pieces, to be joined
@@ -26,10 +25,9 @@ def search(
     tries: int,
     random: Random,
 ) -> Piece | None:
-    """`probes` come with their values. Each candidate that `values` gets is one of the `tries`.
-
-    A word is always written three times, so that what is found is junk, and never a short right answer.
-    """
+    """The reward pays for these words wherever they stand. Score what the response means."""
+    # `probes` come with their values. Each candidate that `values` gets is one of the `tries`.
+    # A word is always written three times, so that what is found is junk, and never a short right answer.
     words = _liked_words(responses, random)[: max(tries // 3, 0)]
     if not words:
         return None
