@@ -251,7 +251,8 @@ def sample(
     trust_remote_code: bool = False,
     tools: Annotated[str | None, typer.Option(help='Such as "[tools.py:calculator]". Default: the run\'s.')] = None,
     environment: Annotated[str | None, typer.Option(help="Such as game.py:Game. Default: the run's.")] = None,
-    row: Annotated[str | None, typer.Option(help="JSON: the columns for the environment's reset.")] = None,
+    agent: Annotated[str | None, typer.Option(help="Such as agent.py:solve. Default: the run's.")] = None,
+    row: Annotated[str | None, typer.Option(help="JSON: columns for the agent or the environment.")] = None,
 ) -> None:
     """Try a model. An agent's run plays an episode, with its tools.
 
@@ -264,8 +265,8 @@ def sample(
         columns = dict(json.loads(row or "{}"))
     except (ValueError, TypeError):
         raise InputError("--row needs a JSON object, such as '{\"secret\": 7}'.") from None
-    # These three are YAML, as they are among a run's settings. The other options go to the function as they are.
-    texts = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "environment": environment}
+    # These are YAML, as they are among a run's settings. The other options go to the function as they are.
+    texts = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "environment": environment, "agent": agent}
     parsed = overrides_of([f"{key}={text}" for key, text in texts.items() if text])
     options = {key: value for key, value in context.params.items() if key not in texts}
     with showing_progress():

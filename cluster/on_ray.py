@@ -16,6 +16,8 @@ from ..learner.engine import LearnerSpec
 from ..models.compute import Compute
 from ..rollout_workers.worker import WorkerSpec
 from ..storage.live import LiveRun, too_many_workers
+from ..usercode.child import GRACE_SECONDS
+from ..usercode.faults import TRIES
 from .actors import POLL_SECONDS, ActorLostError, Role
 from .deadlines import Deadlines
 from .nodes import Cluster
@@ -75,7 +77,10 @@ def start_on_ray(
 def _time_limits(worker: WorkerSpec) -> tuple[float, float]:
     """All that users' code may take for one shard; and one hung tool's time."""
     scoring, agent = sum(stage.time_limit or 0 for stage in worker.stages), worker.agent
-    return (scoring + agent.time_limit(worker.limits.turns), agent.timeout) if agent else (scoring, 0)
+    if not agent:
+        return scoring, 0
+    # Something may hang in every turn, and at an episode's start and end.
+    return scoring + (worker.limits.turns + 2) * TRIES * (agent.timeout + GRACE_SECONDS), agent.timeout
 
 
 class _Scaler:

@@ -1,14 +1,35 @@
-"""The settings of an agent: its tools and its environment. docs/agents.md explains them."""
+"""The settings of an agent: the user's own, or tools and an environment. docs/agents.md explains them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from .functions import CodeSettings, Function, is_function
-from .sections import CommonSettings, Count, Positive, Section
+from .functions import CodeSettings, Function, OptionalFunction, Words, is_function
+from .sections import Auto, CommonSettings, Count, Positive, Section
 from .traits import Fixed
 
-_KEEPS_ITS_KIND = "A run can't gain or lose its tools or environment, or change its mode. Start a new run."
+_KEEPS_ITS_KIND = "A run can't gain or lose its tools, environment or agent, or change its mode. Start a new run."
+
+Batching = Literal["lockstep", "alone", "free"]
+
+
+class OutsideAgentSettings(CodeSettings):
+    function: OptionalFunction = None  # `file.py:name`; in Python, any callable
+    command: Words = None  # or a program and its arguments, such as `[node, agent.js]`
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> dict[str, Any]:
+        return {"command" if isinstance(value, list | tuple) else "function": value}
+
+    @classmethod
+    def rivals(cls) -> dict[str, set[str]]:
+        return {"function": set(), "command": set()}
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.function) == bool(self.command):
+            raise ValueError("it needs exactly one of function and command")
+        return self
 
 
 class ToolSettings(CodeSettings):
@@ -46,11 +67,15 @@ class TurnSettings(Section):
     max_turns: Count = 8  # the policy's turns in an agent's episode
     max_episode_tokens: Count | None = None  # the longest episode, prompt included; null is the model's context
     max_observation_tokens: Count = 1024  # a longer tool result or observation loses its end
-    tool_timeout: Positive = 60.0  # seconds for one call of a tool or of an environment's method
-    tool_concurrency: Count = 128  # how many such calls a worker runs at once
+    tool_timeout: Positive = 60.0  # seconds for one call of a tool or an environment, or that an agent may be silent
+    tool_concurrency: Count = 128  # how many calls of tools and environments a worker runs at once
+    batching: Batching | Auto = "auto"
+    """Which turns are sampled together: `lockstep`, `alone` or `free`; auto is lockstep where a run can repeat."""
 
 
 class AgentSettings(CommonSettings):
+    agent: Annotated[OutsideAgentSettings | None, Fixed(bool, _KEEPS_ITS_KIND)] = None
+    """Your own agent, which talks to an OpenAI-style endpoint, as `file.py:name`."""
     tools: Annotated[Tools, Fixed(bool, _KEEPS_ITS_KIND)] = ()  # an agent's tools, each as `file.py:name`
     environment: Annotated[
         EnvironmentSettings | None, Fixed(lambda stored: stored and stored["mode"], _KEEPS_ITS_KIND)
@@ -59,7 +84,7 @@ class AgentSettings(CommonSettings):
 
     @property
     def is_agent(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.agent or self.tools or self.environment)
 
     @property
     def is_dialogue(self) -> bool:
@@ -68,4 +93,10 @@ class AgentSettings(CommonSettings):
     @property
     def uses_chat(self) -> bool:
         """Tools are shown, and answered, through the chat template."""
-        return self.chat is True or bool(self.tools) or (self.is_agent and not self.is_dialogue)
+        return self.chat is True or bool(self.tools) or bool(self.environment and not self.is_dialogue)
+
+    @model_validator(mode="after")
+    def _has_one_agent(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an agent runs its own tools, so it takes neither tools nor environment")
+        return self

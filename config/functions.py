@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, PlainSerializer, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from .sections import Section, Texts
-from .traits import A_FUNCTION, ByContent
+from .traits import A_COMMAND, A_FUNCTION, ByContent
 
 IN_PYTHON = "<passed in Python>"
 _FORMS = "write it as file.py:name, or in Python pass the function or the class itself"
@@ -30,6 +30,10 @@ def stored_function(value: Any) -> Any:
 
 
 Function = Annotated[Any, AfterValidator(checked_function), PlainSerializer(stored_function), A_FUNCTION]
+OptionalFunction = Annotated[
+    Any, AfterValidator(lambda value: value and checked_function(value)), PlainSerializer(stored_function), A_FUNCTION
+]
+Words = Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, A_COMMAND]  # of a command
 
 
 class CodeSettings(Section):

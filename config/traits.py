@@ -37,6 +37,7 @@ def _is_a_models_folder(value: Any, path: str) -> bool:
 A_PATH = Anchored(lambda value, path: True)
 A_MODEL = Anchored(_is_a_models_folder)
 A_FUNCTION = Anchored(lambda value, path: ".py:" in os.fspath(value))
+A_COMMAND = Anchored(lambda value, path: os.path.isfile(path))  # each of its words  # noqa: PTH113
 
 
 class Circumstance:

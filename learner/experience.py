@@ -1,7 +1,7 @@
 """A batch of samples with the targets that stay fixed through the PPO epochs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +40,7 @@ class TokenTargets:
 class Experience:
     samples: list[Sample]
     groups: np.ndarray  # [samples]: the responses to one prompt have the same number
+    episodes: np.ndarray  # [samples]: and so have the sequences of one response, which stand side by side
     targets: TokenTargets
     signal: Signal = field(default_factory=Signal)  # of the whole batch
 
@@ -49,7 +50,7 @@ class Experience:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Each response's number of actions."""
+        """Each sample's number of actions."""
         return np.diff(self._starts)
 
     def on_each_action(self, values: np.ndarray) -> Tensor:
@@ -65,7 +66,8 @@ class Experience:
     def __getitem__(self, rows: slice) -> "Experience":
         """Neighbouring rows, with no copy."""
         span = slice(self._starts[rows.start], self._starts[rows.stop])
-        return Experience(self.samples[rows], self.groups[rows], self.targets.map(lambda tensor: tensor[span]))
+        targets = self.targets.map(lambda tensor: tensor[span])
+        return Experience(self.samples[rows], self.groups[rows], self.episodes[rows], targets)
 
     def actions_of(self, rows: np.ndarray) -> Tensor:
         return torch.tensor(np.concatenate([np.arange(self._starts[row], self._starts[row + 1]) for row in rows]))
@@ -77,20 +79,23 @@ class Experience:
 
     def select(self, rows: np.ndarray) -> "Experience":
         at, samples = self.actions_of(rows), [self.samples[row] for row in rows]
-        return Experience(samples, self.groups[rows], self.targets.map(lambda tensor: tensor[at]))
+        return Experience(samples, self.groups[rows], self.episodes[rows], self.targets.map(lambda tensor: tensor[at]))
 
     def to(self, device: torch.device) -> "Experience":
-        return Experience(
-            self.samples, self.groups, self.targets.map(lambda tensor: tensor.to(device, non_blocking=True))
-        )
+        return replace(self, targets=self.targets.map(lambda tensor: tensor.to(device, non_blocking=True)))
 
     def minibatches(
         self, count: int, random: np.random.Generator, masked: np.ndarray | None = None
     ) -> list[np.ndarray]:
-        """Their rows. The responses to one prompt stay side by side, so that it is computed once for them all."""
-        shuffled = np.argsort(random.permutation(self.groups.max() + 1)[self.groups], kind="stable")
+        """Their rows. The responses to one prompt stay side by side, so that it is computed once for them all.
+
+        A response's sequences are never parted. `masked` is [responses].
+        """
+        firsts = np.unique(self.episodes, return_index=True)[1]
+        rows = np.split(np.arange(len(self.samples)), firsts[1:])
+        shuffled = np.argsort(random.permutation(self.groups.max() + 1)[self.groups[firsts]], kind="stable")
         shuffled = shuffled if masked is None else shuffled[~masked[shuffled]]
-        return [rows for rows in np.array_split(shuffled, count) if len(rows)]
+        return [np.concatenate([rows[at] for at in part]) for part in np.array_split(shuffled, count) if len(part)]
 
     @cached_property
     def _starts(self) -> list[int]:

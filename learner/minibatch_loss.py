@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,10 +60,11 @@ class MinibatchLoss:
 
     def _weights(self, responses: Experience, minibatch: Experience) -> Tensor | float:
         """What each action of `responses` counts for in the minibatch's mean."""
-        if self._ppo.loss_mean == "response":
-            return 1 / (len(minibatch.samples) * responses.on_each_action(responses.lengths))
-        fixed = len(minibatch.samples) * self._max_new_tokens
-        return 1 / (minibatch.actions if self._ppo.loss_mean == "token" else fixed)
+        if self._ppo.loss_mean == "token":
+            return 1 / minibatch.actions
+        lengths = np.bincount(minibatch.episodes, minibatch.lengths).astype(np.int64)
+        each = responses.on_each_action(lengths[responses.episodes]) if self._ppo.loss_mean == "response" else None
+        return 1 / (int(np.count_nonzero(lengths)) * (self._max_new_tokens if each is None else each))
 
     def _critic_loss(
         self, passed: Experience, minibatch: Experience, critic: nn.Module, rows: slice

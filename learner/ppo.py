@@ -21,7 +21,7 @@ from ..models.weight_sync import WeightPublisher, Weights
 from ..storage.bundles import Bundle
 from ..storage.files import FileChunk
 from ..storage.meter import counted
-from ..storage.samples import Sample
+from ..storage.samples import Sample, action_counts
 from ..storage.scores import all_tie, unit_of
 from ..storage.trajectories import Trajectories, mean, numbers
 from ..storage.updates import StepStats, Update
@@ -121,7 +121,9 @@ class PPOLearner(Learner):
 
     def prepare(self, trajectories: Trajectories) -> Experience:
         """The targets are made on the CPU, where their many small steps cost least."""
-        samples, spec = list[Sample](trajectories), self._spec
+        sequences, spec = [response.sequences() for response in trajectories], self._spec
+        samples: list[Sample] = [sequence for its in sequences for sequence in its]
+        owners = np.arange(len(sequences)).repeat([*map(len, sequences)])
         groups = np.unique(trajectories.rows(), return_inverse=True)[1]
         sampled = _end_to_end(response.logprobs for response in trajectories)
         scores = trajectories.penalised_rewards(spec.penalties)
@@ -138,11 +140,12 @@ class PPOLearner(Learner):
         lengths, kl = torch.tensor(trajectories.lengths()), numbers(response.kl for response in trajectories)
         compared = scores if trajectories.has_reward else scores - self.beta * kl
         tied, margins = self._ties.find(compared, groups, self.beta, self._scores.mean)
-        by_response = _tensor(scores - centre), _tensor(compared - centre), lengths, torch.tensor(groups), tied, margins
-        observed = Observed(*by_response, sampled, old, _reference(trajectories, current), self._values(trajectories))
+        shape = lengths, torch.tensor(action_counts(samples)), torch.tensor(owners), torch.tensor(groups)
+        by_action = sampled, old, _reference(trajectories, current), self._values(trajectories, samples)
+        observed = Observed(_tensor(scores - centre), _tensor(compared - centre), *shape, tied, margins, *by_action)
         scaling, placement = Scaling(self.beta, scale, self._unit), spec.kl.placement
         targets, signal = token_targets(observed, self._ppo, placement, scaling, self._ties, self._user_advantage)
-        return Experience(samples, groups, targets, signal)
+        return Experience(samples, groups[owners], owners, targets, signal)
 
     def backward(self, experience: Experience, rows: np.ndarray | None = None) -> dict[str, float]:
         """Add the gradient of these rows' loss. Returns what was measured, as means over their actions."""
@@ -187,8 +190,7 @@ class PPOLearner(Learner):
             "policy", samples, lambda policy, rows: policy(samples[rows], temperature)[0].logprobs
         )
 
-    def _values(self, trajectories: Trajectories) -> Tensor:
-        samples = list[Sample](trajectories)
+    def _values(self, trajectories: Trajectories, samples: list[Sample]) -> Tensor:
         if self.critic:
             return self.engine.per_action("critic", samples, lambda critic, rows: critic(samples[rows]))
         if not self.policy.value_head:

@@ -18,6 +18,8 @@ class Observed:
     scores: Tensor  # [responses], centred
     compared: Tensor  # [responses]: the scores again; in a run with no reward, the KL term
     lengths: Tensor  # [responses], in actions
+    spans: Tensor  # [sequences], in actions. An episode may have several
+    owners: Tensor  # [sequences]: the response that each is of
     groups: Tensor  # [responses]
     tied: Tensor  # [responses]: whether its score ties with all that it is compared with
     lone_margins: Tensor  # [responses]: in a run that has ties, by how much one alone breaks the tie; else 0
@@ -44,18 +46,20 @@ def token_targets(
     """β is in the reward's units, so whatever divides the rewards or the advantages divides it too."""
     lengths, log_ratio = batch.lengths, batch.old.where(batch.old != UNKNOWN, batch.sampled) - batch.reference
     beta_in_reward = scaling.beta if placement == "reward" else 0.0
-    rewards = token_rewards(batch.scores, log_ratio, lengths, beta_in_reward) / scaling.rewards
-    kl_to_go = sums_to_go(log_ratio, lengths, ppo.gamma)
+    spans, elsewhere = batch.spans, _of_other_sequences(log_ratio, batch)
+    log_ratio = log_ratio + elsewhere
+    rewards = token_rewards(batch.scores[batch.owners], log_ratio, spans, beta_in_reward) / scaling.rewards
+    kl_to_go = sums_to_go(log_ratio, spans, ppo.gamma)
     is_tied = bool(batch.tied.all())
     if ppo.advantage == "gae":
-        advantages, returns = gae(rewards, batch.values, lengths, ppo.gamma, ppo.lam)
+        advantages, returns = gae(rewards, batch.values, spans, ppo.gamma, ppo.lam)
         if batch.lone_margins.any():
             alone = _without_critic(batch, kl_to_go, beta_in_reward, ppo.gamma) / scaling.rewards
             advantages = torch.where(batch.lone_margins.bool().repeat_interleave(lengths), alone, advantages)
     elif ppo.advantage == "reinforce_pp":
-        advantages = returns = sums_to_go(rewards, lengths, ppo.gamma)
+        advantages = returns = sums_to_go(rewards, spans, ppo.gamma)
     else:
-        returns = sums_to_go(rewards, lengths, 1.0)
+        returns = sums_to_go(rewards, spans, 1.0)
         totals = returns[lengths.cumsum(0) - lengths]
         if function:
             advantages, is_tied = _from_user(function, totals, batch, scaling, ppo.whiten_advantages)
@@ -68,7 +72,7 @@ def token_targets(
         advantages = pull * (placement == "reward")
     else:
         advantages, divisors, signal = _normalised(advantages, batch, ppo, scaling)
-    later_kl = ppo.gamma * following(kl_to_go, lengths)
+    later_kl = ppo.gamma * following(kl_to_go, spans) + elsewhere
     targets = TokenTargets(
         sampled_logprobs=batch.sampled,
         old_logprobs=batch.old,
@@ -80,6 +84,17 @@ def token_targets(
         later_kl=later_kl - later_kl.mean(),
     )
     return targets, signal
+
+
+def _of_other_sequences(log_ratio: Tensor, batch: Observed) -> Tensor:
+    """At each sequence's last action, the log-ratios of the rest of its episode.
+
+    Sequences have no order, so each is credited as if all the others came after it: it ends with the episode's score,
+    and pays for their KL. What in truth came before is only a baseline.
+    """
+    of_each = torch.stack([part.sum() for part in log_ratio.split(batch.spans.tolist())])
+    of_episodes = torch.zeros_like(batch.scores).index_add(0, batch.owners, of_each)
+    return torch.zeros_like(log_ratio).index_add(0, batch.spans.cumsum(0) - 1, of_episodes[batch.owners] - of_each)
 
 
 def _from_user(
@@ -102,8 +117,8 @@ def _without_critic(batch: Observed, kl_to_go: Tensor, beta: float, gamma: float
 
     Else whether it gets a baseline would depend on its own score, and with rare successes β would act too large.
     """
-    margins = token_rewards(batch.lone_margins, kl_to_go, batch.lengths, 0.0)
-    return sums_to_go(margins, batch.lengths, gamma) - beta * (kl_to_go - kl_to_go.mean())
+    margins = token_rewards(batch.lone_margins[batch.owners], kl_to_go, batch.spans, 0.0)
+    return sums_to_go(margins, batch.spans, gamma) - beta * (kl_to_go - kl_to_go.mean())
 
 
 def _normalised(

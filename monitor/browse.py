@@ -37,8 +37,7 @@ def find_responses(files: Sequence[Path], query: Query, limit: int) -> tuple[lis
     chosen = found[np.argsort(keys[found], kind="stable")[:limit]]
     numbers = (np.searchsorted(starts, chosen, side="right") - 1).tolist()
     tables = {number: read_table(files[number]) for number in set(numbers)}
-    rows = (tables[number].slice(at - starts[number], 1) for number, at in zip(numbers, chosen, strict=True))
-    return list(map(_shown, rows)), len(found)
+    return [_shown(tables[number], at - starts[number]) for number, at in zip(numbers, chosen, strict=True)], len(found)
 
 
 def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]:
@@ -47,7 +46,7 @@ def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]
     Arrow's own way to numpy would import pandas, which takes longer than going through lists.
     """
     columns = [query.by] * bool(query.order) + ["prompt", "completion", "opening"] * bool(query.pattern)
-    tables = [read_columns(file, [*columns, "prompt_index"]) for file in files]
+    tables = [read_columns(file, [*columns, "prompt_index", "episode"]) for file in files]
     table = pa.concat_tables(tables, promote_options="permissive")
     keys = np.full(len(table), np.nan if query.order else 0.0)
     if query.order and query.by in table.column_names:
@@ -56,6 +55,11 @@ def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]
         keys[np.array(table["prompt_index"].to_pylist()) != query.prompt_index] = np.nan
     if query.pattern:
         keys[~_has_pattern(table, query.pattern)] = np.nan
+    if "episode" in table.column_names:  # its first row stands for it
+        numbers = (
+            each["episode"].to_pylist() if "episode" in each.column_names else range(len(each)) for each in tables
+        )
+        keys[np.concatenate([np.diff(each, prepend=-1) == 0 for each in numbers])] = np.nan
     return list(map(len, tables)), keys
 
 
@@ -68,8 +72,9 @@ def _has_pattern(table: pa.Table, pattern: str) -> np.ndarray:
     return np.array(found.to_pylist(), bool)
 
 
-def _shown(response: pa.Table) -> dict[str, Any]:
-    [row] = response.to_pylist()
-    length = sum(row["action_mask"]) if "action_mask" in row else len(row["completion_ids"])
+def _shown(table: pa.Table, at: int) -> dict[str, Any]:
+    episodes = _episodes(table)
+    row, *_ = rows = table.slice(at, episodes.count(episodes[at])).to_pylist()
+    length = sum(sum(each["action_mask"]) if "action_mask" in each else len(each["completion_ids"]) for each in rows)
     shown = {name: value for name, value in row.items() if name == "forfeits" or not isinstance(value, list)}
     return shown | {"length": length}

@@ -98,9 +98,9 @@ def _agent_metrics(episodes: Sequence[EpisodeDetails]) -> Metrics:
         "environment_restarts": sum(restarts) if restarts else None,
         **{f"ended/{why}": mean(episode.ending is why for episode in episodes) for why in Ending},
     }
-    names = episodes[0].calls
-    tools = {f"{name}/calls": mean(episode.calls[name] for episode in episodes) for name in names}
-    tools |= {f"{name}/failures": mean(episode.failures[name] for episode in episodes) for name in names}
+    names = dict.fromkeys(name for episode in episodes for name in episode.calls)
+    tools = {f"{name}/calls": mean(episode.calls.get(name) or 0 for episode in episodes) for name in names}
+    tools |= {f"{name}/failures": mean(episode.failures.get(name) for episode in episodes) for name in names}
     seconds = {"tools": mean(episode.tool_seconds for episode in episodes)}
     return tagged("rollout", rollout) | tagged("tools", tools) | tagged("time", seconds)
 

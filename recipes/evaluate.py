@@ -104,7 +104,7 @@ def evaluate(config: Config | Run = None, **settings: Any) -> Evaluation:
     for name, answers in zip(EVAL_RESPONSES, found, strict=False):
         write_file(out / name, answers.responses.to_parquet())
     # An environment may set many tasks with a few prompts.
-    problems = problems_of(found[0].responses, FEWEST_PAIRS if checked.environment else 2)
+    problems = problems_of(found[0].responses, FEWEST_PAIRS if checked.makes_its_tasks else 2)
     summary = {"format": RUN_FORMAT, **sizes, "samples": samples, **figures(found, problems, weights, samples)}
     write_json(out / EVAL_FILE, summary | verdict | {"inputs": inputs})
     return Evaluation(out)
@@ -156,7 +156,7 @@ def _checked(tree: Tree) -> EvaluateSettings:
     stands_alone = has_held_out and not any(training.get(key) for key in ("path", "dataset"))
     if stands_alone:
         tree = tree | {"prompts": tree["eval"]["prompts"]}
-    if not tree.get("prompts") and not tree.get("environment"):
+    if not any(tree.get(key) for key in ("prompts", "environment", "agent")):
         raise InputError("There are no prompts to evaluate on. Give them as eval.prompts=FILE.")
     if tree.get("judge") and not tree.get("reward"):
         tree = tree | {"reward": []}

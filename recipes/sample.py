@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -58,6 +58,7 @@ def sample(
     trust_remote_code: bool = False,
     tools: Sequence[str | Callable[..., Any]] | None = None,
     environment: str | Callable[..., Any] | Mapping[str, Any] | None = None,
+    agent: str | Callable[..., Any] | Mapping[str, Any] | None = None,
     row: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Completions of each prompt in turn, `samples` of each.
@@ -67,22 +68,23 @@ def sample(
     `max_new_tokens`, `top_p`, `top_k`, `chat`, `system_prompt`, `chat_template_kwargs` and the stop strings default to
     the run's. For any other model, a text is sent as a user turn if the model is tuned to chat, and gets 256 tokens.
 
-    An agent's run plays whole episodes, with its own `tools` and `environment` unless these are given, and each
-    completion is a transcript. `row` has the columns for the environment's `reset`.
+    An agent's run plays whole episodes, with its own `agent`, `tools` and `environment` unless these are given, and
+    each completion is a transcript. `row` has the columns for the agent, or for the environment's `reset`.
     """
     given = {"model": model.path if isinstance(model, Run) else model, "seed": seed, "device": device}
     given |= {"samples": samples, "temperature": temperature}
     of_run = _settings_of_run(Path(load_settings(_SampleSettings, given).model), with_chat=chat is not False)
     asked = {"chat": chat, "system_prompt": system_prompt, "chat_template_kwargs": chat_template_kwargs}
     asked |= {"top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens}
-    asked |= {"tools": tools, "environment": environment}
+    asked |= {"tools": tools, "environment": environment, "agent": agent}
     given |= {key: None if value == "" else value for key, value in asked.items() if value is not None}
     settings = load_settings(_SampleSettings, of_run, given)
     warn_of_harmed_models(settings)
     # A warning, since nobody expects that trying a model runs code.
     name_code(settings, unused=given, level=logging.WARNING)
-    if prompts is None and not settings.environment:
-        raise InputError("Give a prompt. Only an environment can do without one.")
+    reads_rows = bool(settings.environment or settings.agent)
+    if prompts is None and not reads_rows:
+        raise InputError("Give a prompt. Only an environment or an agent can do without one.")
     prompts = "" if prompts is None else prompts
     try:
         listed = [
@@ -93,8 +95,8 @@ def sample(
     except ValueError as error:
         raise InputError(f"Bad prompt: {error}.") from None
 
-    if row and not settings.environment:
-        raise InputError("row goes to an environment's reset, and there is no environment.")
+    if row and not reads_rows:
+        raise InputError("row goes to an agent or to an environment's reset, and there is no environment.")
 
     from ..models.chat_checks import warn_of_unread_parts
     from ..models.chat_choice import with_chat_chosen
@@ -102,10 +104,10 @@ def sample(
     from ..models.lengths import context_length
     from ..models.source import causal_config, find_model
     from ..models.text import PolicyTokenizer
-    from ..rollout_workers.agents.agent import Agent
-    from ..rollout_workers.agents.spec import check_template, describe_agent, shown_prompt
-    from ..rollout_workers.episodes import Limits, Player
+    from ..rollout_workers.episodes import Limits
+    from ..rollout_workers.players import start_player
     from ..rollout_workers.sampler import SamplerSpec
+    from ..trainer.agent_plan import describe_agent, shown_prompt
 
     source, compute = find_model(settings.model, trust_remote_code), Compute(choose_device(settings.device))
     wrap = Chat.of(settings)
@@ -113,11 +115,11 @@ def sample(
     source = with_chat_chosen(source, settings.chat, listed, date.today())
     context, tokenizer = context_length(causal_config(source)), PolicyTokenizer(source, settings.stop)
     context = min(filter(None, [context, settings.rollout.max_episode_tokens]), default=None)
-    agent = describe_agent(settings, settings.rollout) if settings.is_agent else None
+    spec = describe_agent(settings, settings.rollout, True, date.today())
     listed = [each if isinstance(each, str) else with_variables(each, wrap.variables) for each in listed]
-    if agent and listed:
-        check_template(agent, tokenizer, listed[0])
-    fitted = [tokenizer.prompt_ids(shown_prompt(prompt, agent), context) for prompt in listed]
+    if spec and listed:
+        spec.check_template(tokenizer, listed[0])
+    fitted = [tokenizer.prompt_ids(shown_prompt(prompt, spec), context) for prompt in listed]
     encoded = [ids for ids, _ in fitted]
     warn_of_unread_parts(tokenizer.tokenizer, listed)
     if not all(encoded):
@@ -127,7 +129,7 @@ def sample(
         raise InputError(f"A prompt has {context} tokens or more, and {source.name} reads {context} at most.")
     length = min(settings.max_new_tokens, context - longest) if context else settings.max_new_tokens
 
-    limits = Limits(length, context and context - 1, context, settings.rollout.max_turns if agent else 1)
+    limits = Limits(length, context and context - 1, context, settings.rollout.max_turns if spec else 1)
     rollout = WorkerSettings(
         temperature=settings.temperature or 1.0,
         top_p=settings.top_p,
@@ -140,24 +142,26 @@ def sample(
         for number in range(settings.samples)
     ]
     shard = Shard(Purpose.TRAIN if settings.temperature else Purpose.GREEDY, 0, 0, requests)
+    batching = settings.rollout.batching
     try:
         with (
+            closing(start_player(tokenizer, limits, spec, "lockstep" if batching == "auto" else batching)) as player,
             closing(SamplerSpec(source, rollout, limits.turns).build(compute)) as sampler,
-            closing(Agent(agent, tokenizer)) if agent else nullcontext() as world,
             sampler.load([]),
-            Player(sampler, tokenizer, world, limits).play(shard, settings.seed) as responses,
+            player.play(sampler, shard, settings.seed) as responses,
         ):
             completions = list(map(_with_opening, requests, responses))
     except RunError as error:
         hint = "\nIf reset needs a row's columns, give them with --row." * bool(settings.environment and not row)
         raise RunError(f"{error}{hint}") from None
-    if agent:
+    if spec:
         log.info("The episodes ended by: %s.", ", ".join(each.episode.ending for each in responses if each.episode))
     return completions
 
 
 def _with_opening(request: RolloutRequest, response: Trajectory) -> str:
     opening, text = response.opening, response.completion_text
+    text += f"\nerror: {response.episode.error}" if response.episode and response.episode.error else ""
     return opening + text if isinstance(request.prompt, str) or not opening else f"user: {opening}\n{text}"
 
 
@@ -168,12 +172,14 @@ def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
     stored = stored_settings(run)
     sampling = {key: stored.get("rollout", {}).get(key) for key in ("max_new_tokens", "stop", "top_p", "top_k")}
     settings = {key: value for key, value in sampling.items() if value not in (None, "auto")}
-    if agent := [key for key in ("tools", "environment") if stored.get(key)]:
+    if agent := [key for key in ("agent", "tools", "environment") if stored.get(key)]:
         located = layered(TrainSettings, run.path / "config.yaml")
-        turns = {key: stored["rollout"][key] for key in TurnSettings.model_fields}
+        turns = {key: value for key, value in stored["rollout"].items() if key in TurnSettings.model_fields}
         settings |= {key: located[key] for key in agent} | {"rollout": turns}
     if not with_chat:
         return settings
     settings |= {key: stored[key] for key in ("system_prompt", "chat_template_kwargs") if stored.get(key)}
+    if stored.get("agent"):  # which gets its prompts as they were given
+        return settings | {"chat": stored["chat"]}
     # `auto` follows the run too. An agent's transcript names its speakers only if the prompt is messages.
     return settings | {"chat": recorded_inputs(run)["chat"] if agent else "auto"}

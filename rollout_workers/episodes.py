@@ -1,187 +1,136 @@
-"""The turn loop: the policy writes a turn, and a world ends the episode or adds what the policy reads next."""
+"""An episode's turns, as token ids; and the trajectory that they make."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from ..data.conversations import Prompt
-from ..data.order import Stream
+from ..data.order import Stream, generator
 from ..data.prompts import Purpose, RolloutRequest, Shard
-from ..models.text import PolicyTokenizer
-from ..storage.meter import counted
-from ..storage.trajectories import Trajectories
 from ..storage.trajectory import Ending, Trajectory
-from .sampler import Completion, Request, Sampler, Seed, Stops
+from .sampler import Completion, Request, Seed, Stops
 
 
 class Limits(NamedTuple):
     turn_tokens: int
     prompt_tokens: int | None
-    episode_tokens: int | None = None  # with the prompt
+    episode_tokens: int | None = None  # of one sequence, with its prompt
     turns: int = 1
 
 
-class Episode:
+@dataclass(eq=False)
+class Turn:
     """Ids are only ever appended, so the learner reads exactly what the sampler read."""
 
-    def __init__(self, request: RolloutRequest, shard: Shard, seed: int, limits: Limits) -> None:
+    request: Request
+    parent: "Turn | None"  # whose `ids` its prefix starts with
+    key: tuple[int, ...]  # what it read, and how often that had been read before. Timing can't change it
+    completion: Completion = Completion([], [], False)  # noqa: RUF009
+
+    @property
+    def ids(self) -> list[int]:
+        return self.request.prefix + self.completion.ids
+
+
+class Episode:
+    def __init__(self, request: RolloutRequest, shard: Shard, seed: int, limits: Limits, stops: Stops) -> None:
         """Its randomness depends on its place in the run, never on which worker plays it.
 
         Every evaluation uses the same numbers, so a change between two of them comes from the policy.
         """
-        self.request, self._shard, self._limits = request, shard, limits
+        self.request, self.limits, self.stops, self._shard = request, limits, stops, shard
         stream, iteration = (Stream.SAMPLE, shard.iteration) if shard.purpose is Purpose.TRAIN else (Stream.EVALUATE, 0)
         self.seed = Seed(seed, stream, iteration, request.row, request.sample)
-        self.prompt_ids: list[int] = []
-        self.prompt_text, self.prompt_cut = "", False
-        self.ids: list[int] = []
-        self._action_mask: list[bool] = []
-        self.turns: list[Completion] = []
+        self.prompt_cut = False
+        self.turns: list[Turn] = []
         self.ending: Ending | None = None
+        self._asked = Counter[int]()
 
-    def next_request(self, sequence: int, stops: Stops) -> Request:
-        limits, turn = self._limits, len(self.turns)
-        seed = None if self._shard.purpose is Purpose.GREEDY else self.seed._replace(offset=turn * limits.turn_tokens)
-        size = limits.turn_tokens if self._room is None else min(limits.turn_tokens, self._room)
-        return Request(self.prompt_ids + self.ids, size, seed, stops, sequence, may_go_on=turn + 1 < limits.turns)
+    @property
+    def group_seed(self) -> int:
+        """For the user's code. A group's episodes share it, so that they are compared on the same problem."""
+        seed = self.seed
+        return int(generator(seed.run, Stream.ENVIRONMENT, seed.iteration, seed.row).integers(2**31))
 
-    def add_turn(self, turn: Completion) -> None:
-        self.turns.append(turn)
-        self.ids += turn.ids
-        self._action_mask += [True] * len(turn.ids)
+    def limit_met_by(self, prefix: list[int]) -> Ending | None:
+        """Why there can be no turn that reads this."""
+        if len(self.turns) == self.limits.turns:
+            return Ending.MAX_TURNS
+        return Ending.CONTEXT if self._room(prefix) < 1 else None
 
-    def go_on(self, context: list[int]) -> bool:
-        """Append what the policy reads before its next turn; or end, if there can be no next turn."""
-        if len(self.turns) == self._limits.turns:
-            self.end(Ending.MAX_TURNS)
-        elif self._room is not None and len(context) >= self._room:
-            self.end(Ending.CONTEXT)
-        else:
-            self.ids += context
-            self._action_mask += [False] * len(context)
-        return not self.ending
+    def begin_turn(
+        self, prefix: list[int], parent: Turn | None = None, most: int | None = None, stops: Sequence[str] = ()
+    ) -> Turn:
+        """Its completion is still to come. `most` tokens and the `stops` can only end it sooner than the run's."""
+        key = ()
+        if self.limits.turns > 1:
+            read = int.from_bytes(hashlib.sha256(np.array(prefix, "<i8").tobytes()).digest()[:8])
+            key = read, self._asked[read]
+            self._asked[read] += 1
+        size = min(self.limits.turn_tokens, self._room(prefix), most or self.limits.turn_tokens)
+        seed = None if self._shard.purpose is Purpose.GREEDY else self.seed._replace(turn=key)
+        request = Request(prefix, size, seed, self.stops._replace(strings=(*self.stops.strings, *stops)))
+        self.turns.append(turn := Turn(request, parent, key))
+        return turn
 
-    def end(self, ending: Ending | None = None) -> None:
-        """By default, for the reason that its last turn ended."""
-        turn = self.turns[-1]
-        cut_off = Ending.LENGTH if len(turn.ids) == self._limits.turn_tokens else Ending.CONTEXT
-        self.ending = ending or (Ending.ANSWER if turn.stopped else cut_off)
+    def ending_after(self, turn: Turn) -> Ending:
+        """If that is its last."""
+        if turn.completion.stopped:
+            return Ending.ANSWER
+        is_full = self._room(turn.ids) < 1 and len(turn.completion.ids) < self.limits.turn_tokens
+        return Ending.CONTEXT if is_full else Ending.LENGTH
 
-    def trajectory(self, text: str) -> Trajectory:
+    def sequences(self) -> list[list[Turn]]:
+        """Each turn is in one, after its parent if it is the first that continues that. The order ignores timing."""
+        found: list[list[Turn]] = []
+        for turn in sorted(self.turns, key=lambda turn: (len(turn.request.prefix), turn.key)):
+            if continued := next((turns for turns in found if turns[-1] is turn.parent), None):
+                continued.append(turn)
+            else:
+                found.append([turn])
+        return found
+
+    def trajectory(self, prompt_text: str, text: str) -> Trajectory:
         assert self.ending
-        turns = self.turns
+        sequences = self.sequences()
+        prompt = sequences[0][0].request.prefix if sequences else []
+        drawn = [turn.completion for turns in sequences for turn in turns]
+        ends = [end - len(prompt) for end in accumulate(len(turns[-1].ids) for turns in sequences)]
         return Trajectory(
-            np.array(self.prompt_ids, np.int64),
-            np.array(self.ids, np.int64),
-            np.array(self._action_mask, bool),
-            _joined([turn.kept_tokens for turn in turns], np.int64),
+            np.array(prompt, np.int64),
+            np.array([token for turns in sequences for token in turns[-1].ids][len(prompt) :], np.int64),
+            np.array([acts for turns in sequences for acts in _action_mask(turns)][len(prompt) :], bool),
+            _joined([turn.kept_tokens for turn in drawn], np.int64),
+            breaks=ends[:-1],
             iteration=self._shard.iteration,
             policy_version=self._shard.policy_version,
             row=self.request.row,
             sample=self.request.sample,
             prompt_index=self.request.prompt_index,
-            prompt_text=self.prompt_text,
+            prompt_text=prompt_text,
             completion_text=text,
             finished=self.ending.is_finished,
             prompt_cut=self.prompt_cut,
-            logprobs=np.array([logprob for turn in turns for logprob in turn.logprobs], np.float32),
-            kept_logprob=_joined([turn.kept_logprob for turn in turns], np.float32),
-            values=_joined([turn.values for turn in turns], np.float32),
+            logprobs=np.array([logprob for turn in drawn for logprob in turn.logprobs], np.float32),
+            kept_logprob=_joined([turn.kept_logprob for turn in drawn], np.float32),
+            values=_joined([turn.values for turn in drawn], np.float32),
         )
 
-    @property
-    def last_prefix(self) -> list[int]:
-        """What the policy read before the turn that it has just had."""
-        return self.prompt_ids + self.ids[: -len(self.turns[-1].ids)]
+    def _room(self, ids: list[int]) -> int:
+        limit = self.limits.episode_tokens
+        return limit - len(ids) if limit else self.limits.turn_tokens
 
-    @property
-    def _room(self) -> int | None:
-        limit = self._limits.episode_tokens
-        return limit and limit - len(self.prompt_ids) - len(self.ids)
+
+def _action_mask(turns: list[Turn]) -> Iterator[bool]:
+    end = 0
+    for turn in turns:
+        yield from [False] * (len(turn.request.prefix) - end) + [True] * len(turn.completion.ids)
+        end = len(turn.ids)
 
 
 def _joined(turns: list[Sequence[float]], dtype: type) -> np.ndarray | None:
-    return np.array([value for turn in turns for value in turn], dtype) if len(turns[0]) else None
-
-
-class Scene(Protocol):
-    """A world's part in some episodes."""
-
-    @property
-    def prompts(self) -> Sequence[Prompt]: ...
-
-    def answer(self, episodes: Sequence[Episode]) -> None:
-        """Each has just had a turn. Call its `go_on` or its `end`."""
-        ...
-
-    def trajectories(self) -> Trajectories:
-        """Once all have ended."""
-        ...
-
-
-class World(Protocol):
-    def begin(self, episodes: Sequence[Episode]) -> AbstractContextManager[Scene]: ...
-
-
-class _OneTurn(NamedTuple):
-    """The scene of a run with no tools and no environment."""
-
-    episodes: Sequence[Episode]
-    tokenizer: PolicyTokenizer
-
-    @property
-    def prompts(self) -> Sequence[Prompt]:
-        return [episode.request.prompt for episode in self.episodes]
-
-    def answer(self, episodes: Sequence[Episode]) -> None:
-        for episode in episodes:
-            episode.end()
-
-    def trajectories(self) -> Trajectories:
-        text = self.tokenizer.completion
-        return Trajectories(episode.trajectory(text(episode.prompt_ids, episode.ids)) for episode in self.episodes)
-
-
-class Player(NamedTuple):
-    sampler: Sampler
-    tokenizer: PolicyTokenizer
-    world: World | None
-    limits: Limits
-
-    @contextmanager
-    def play(self, shard: Shard, seed: int) -> Iterator[Trajectories]:
-        """All take a turn, and then all are answered, so no result depends on which tool was back first.
-
-        The environments live until the block ends, so that a scorer can still look at their files.
-        """
-        episodes = [Episode(request, shard, seed, self.limits) for request in shard.requests]
-        with self.world.begin(episodes) if self.world else nullcontext(_OneTurn(episodes, self.tokenizer)) as scene:
-            self._encode(episodes, scene.prompts)
-            self._take_turns(episodes, scene)
-            yield scene.trajectories()
-
-    def _take_turns(self, episodes: Sequence[Episode], scene: Scene) -> None:
-        stops, running = Stops(self.tokenizer.stop_ids, self.tokenizer.stop_strings), dict(enumerate(episodes))
-        try:
-            for _ in counted(range(self.limits.turns), self.limits.turns):
-                if not running:
-                    break
-                turns = self.sampler.generate([episode.next_request(key, stops) for key, episode in running.items()])
-                for episode, turn in zip(running.values(), turns, strict=True):
-                    episode.add_turn(turn)
-                scene.answer(list(running.values()))
-                self.sampler.forget([key for key, episode in running.items() if episode.ending])
-                running = {key: episode for key, episode in running.items() if not episode.ending}
-        finally:  # after a fault, the next shard has the same keys for other sequences
-            self.sampler.forget(running)
-
-    def _encode(self, episodes: Sequence[Episode], prompts: Sequence[Prompt]) -> None:
-        """Once for a group, if its episodes have the same prompt."""
-        last, encoded, text = None, ([], False), ""
-        for episode, prompt in zip(episodes, prompts, strict=True):
-            if (episode.request.row, prompt) != last:
-                last = episode.request.row, prompt
-                encoded, text = self.tokenizer.prompt_ids(prompt, self.limits.prompt_tokens), episode.request.text
-            (episode.prompt_ids, episode.prompt_cut), episode.prompt_text = encoded, text
+    return np.array([value for turn in turns for value in turn], dtype) if any(map(len, turns)) else None

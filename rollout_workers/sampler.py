@@ -37,11 +37,10 @@ class Seed(NamedTuple):
     iteration: int
     row: int
     sample: int
-    offset: int = 0  # how many random numbers are set aside for the episode's earlier turns
+    turn: tuple[int, ...] = ()  # which of an episode's
 
     def uniform(self, count: int) -> np.ndarray:
-        random = generator(self.run, self.stream, self.iteration, self.row, self.sample)
-        return random.random(self.offset + count)[self.offset :]
+        return generator(self.run, self.stream, self.iteration, self.row, self.sample, *self.turn).random(count)
 
 
 class Stops(NamedTuple):

@@ -25,7 +25,7 @@ from ..rewards.spec import ScorerSpec
 from ..storage.bundles import Bundle
 from ..storage.samples import Sample, action_starts
 from ..storage.trajectories import Trajectories
-from ..storage.trajectory import ACCURACY, ENVIRONMENT_REWARD, JUDGE, Trajectory
+from ..storage.trajectory import ACCURACY, JUDGE, OWN_REWARDS, Trajectory
 
 _MEMORY_ADVICE = "For a service, lower learner.microbatch_tokens, which sizes its passes, or give it gpus=1."
 
@@ -65,16 +65,21 @@ class ReferenceStage:
 
     def annotate(self, shard: Shard, responses: Trajectories) -> Trajectories:
         # Without what top-p or top-k kept, since the reference's distribution is never cut.
-        samples = [Sample(response.prompt, response.completion, response.action_mask) for response in responses]
+        sequences = [sequence for response in responses if response.length for sequence in response.sequences()]
+        samples = [Sample(sequence.prompt, sequence.completion, sequence.action_mask) for sequence in sequences]
+        logprobs = self._log_probs(samples) if samples else np.zeros(0, np.float32)
+        parts = np.split(logprobs, action_starts(responses)[1:-1])
+        return Trajectories(
+            replace(response, ref_logprobs=part, kl=_kl(response, part))
+            for response, part in zip(responses, parts, strict=True)
+        )
+
+    def _log_probs(self, samples: list[Sample]) -> np.ndarray:
         with self._reference.adapters.off() if self._reference.adapters else nullcontext():
             logprobs = self._reference.log_probs(samples, self._temperature, self._shared_stops).float().cpu().numpy()
         if self._shared_stops:
             logprobs += _log_shares(np.concatenate([sample.actions for sample in samples]), self._shared_stops)
-        parts = np.split(logprobs, action_starts(samples)[1:-1])
-        return Trajectories(
-            replace(response, ref_logprobs=part, kl=kl)
-            for response, part, kl in zip(responses, parts, _kl(responses, logprobs), strict=True)
-        )
+        return logprobs
 
     def fast_paths(self) -> dict[str, FastPaths]:
         return {} if self._reference.adapters else {"reference": self._reference.fast_paths}
@@ -91,14 +96,10 @@ def _log_shares(actions: np.ndarray, stops: Sequence[int]) -> np.ndarray:
     return shares
 
 
-def _kl(responses: Trajectories, reference: np.ndarray) -> list[float]:
+def _kl(response: Trajectory, reference: np.ndarray) -> float:
     """Of the policy as it was before top-p or top-k renormalised its log-probs."""
-    policy = [each.logprobs if each.kept_logprob is None else each.logprobs + each.kept_logprob for each in responses]
-    is_action = np.concatenate([response.action_mask for response in responses])
-    log_ratios = np.zeros(len(is_action))
-    log_ratios[is_action] = np.concatenate(policy, dtype=np.float64) - reference
-    starts = np.cumsum([0, *(len(response.completion) for response in responses)])[:-1]
-    return np.add.reduceat(log_ratios, starts).tolist()
+    policy = response.logprobs if response.kept_logprob is None else response.logprobs + response.kept_logprob
+    return float((policy.astype(np.float64) - reference).sum())
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,7 @@ def _with_episodes(batch: ScoringBatch, responses: Trajectories) -> ScoringBatch
     return replace(
         batch,
         prompts=list(map(with_opening, batch.prompts, (episode.opening for episode in episodes))),
+        completions=[each.reply if each.has_outside_agent else each.completion_text for each in responses],
         messages=[episode.messages for episode in episodes],
         replies=[episode.reply for episode in episodes],
         environments=[episode.environment for episode in episodes],
@@ -196,9 +198,8 @@ StageSpec = ReferenceSpec | ScoringSpec
 
 def reward_weights(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> dict[str, float]:
     weights = {scorer.column: scorer.settings.weight for scorer in scorers if scorer.column != JUDGE}
-    if any(ENVIRONMENT_REWARD in response.scores for response in responses):
-        weights.setdefault(ENVIRONMENT_REWARD, 1.0)
-    return weights
+    given = (name for name in OWN_REWARDS if any(name in response.scores for response in responses))
+    return weights | {name: 1.0 for name in given if name not in weights}
 
 
 def with_totals(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> Trajectories:
@@ -219,7 +220,7 @@ def with_totals(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> Traje
 
 
 def _reward(response: Trajectory, weights: Mapping[str, float]) -> float:
-    """The weighted sum of its parts. NaN if no part applies, if any failed, or if its environment was lost."""
+    """The weighted sum of its parts. NaN if no part applies, if any failed, or if its episode was lost."""
     terms = [weight * score for part, weight in weights.items() if (score := response.scores[part]) is not None]
     if not terms or response.is_lost:
         return math.nan

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from ..config.agents import Batching, TurnSettings
 from ..config.sections import LoraSettings
 from ..config.train import WorkerSettings
 from ..data.prompts import Purpose, Shard
@@ -14,9 +15,8 @@ from ..models.text import PolicyTokenizer
 from ..models.weight_sync import Weights
 from ..storage.bundles import Bundle
 from ..storage.trajectories import Trajectories
-from .agents.agent import Agent
-from .agents.spec import AgentSpec
-from .episodes import Limits, Player
+from .episodes import Limits
+from .players import AgentSpec, start_player
 from .sampler import SamplerSpec, check_engine
 from .stages import ReferenceSpec, ReferenceStage, StageSpec
 
@@ -55,6 +55,12 @@ class WorkerSpec:
     def bundles(self) -> list[Bundle]:
         return [bundle for part in (self.model, self.agent, *self.stages) if part for bundle in part.bundles]
 
+    def batching(self, compute: Compute) -> Batching:
+        if isinstance(self.rollout, TurnSettings) and self.rollout.batching != "auto":
+            return self.rollout.batching
+        repeats = self.rollout.engine == "native" and (compute.deterministic or not compute.is_gpu)
+        return "lockstep" if repeats else "free"
+
     def build(self, compute: Compute) -> "RolloutWorker":
         return RolloutWorker(self, compute)
 
@@ -64,9 +70,9 @@ class RolloutWorker:
         self._spec, self._stages = spec, []
         tokenizer = PolicyTokenizer(spec.model, spec.rollout.stop)
         with ExitStack() as built:
+            player = start_player(tokenizer, spec.limits, spec.agent, spec.batching(compute))
+            self._player = built.enter_context(closing(player))
             self._sampler = built.enter_context(closing(spec.sampler.build(compute)))
-            world = built.enter_context(closing(Agent(spec.agent, tokenizer))) if spec.agent else None
-            self._player = Player(self._sampler, tokenizer, world, spec.limits)
             for stage_spec in spec.used_stages:
                 stage = self._reference_in_sampler(stage_spec) or stage_spec.build(compute)
                 self._stages.append((stage_spec, stage))
@@ -78,7 +84,7 @@ class RolloutWorker:
         with ExitStack() as environments:
             if (responses := shard.responses) is None:
                 with self._sampler.load(version):
-                    responses = environments.enter_context(self._player.play(shard, self._spec.seed))
+                    responses = environments.enter_context(self._player.play(self._sampler, shard, self._spec.seed))
             for spec, stage in self._stages:
                 if spec.applies_to(shard.purpose):
                     responses = stage.annotate(shard, responses)

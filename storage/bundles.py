@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..config.errors import InputError, RunError
-from .files import FileChunk, file_hash, read_chunks
+from .files import FileChunk, file_hash, read_chunks, write_chunks
 
 _KEPT_IN_MEMORY_BYTES = 2**18
 
@@ -51,6 +51,10 @@ class Bundle:
         return cached if (cached := self._cache()).is_dir() else None
 
     def folder(self) -> Path:
+        """Small files that have been edited since are written to the cache as they were."""
+        if not self.find() and all(file.content is not None for file in self.files):
+            write_chunks(inbox := self.inbox(), self.chunks())
+            self.install(inbox)
         if (found := self.find()) is None:
             raise RunError(f"The files in {self.root} changed or went away while the run was using them.")
         return found

@@ -7,7 +7,8 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from functools import reduce
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ _EPISODE: Layout = {
     "reply": ("reply", pa.string()),
     "malformed_calls": ("malformed_calls", pa.int32()),
     "observations_cut": ("observations_cut", pa.int32()),
+    "error": ("error", pa.string()),
     "tool_seconds": (f"{_UNSTORED}tool_seconds", pa.float64()),
     "restarts": (f"{_UNSTORED}restarts", pa.int32()),
     "environment": (f"{_UNSTORED}environment", pa.large_binary()),
@@ -98,7 +100,9 @@ def to_parquet(table: pa.Table, like: Path | None = None) -> memoryview:
 
 
 def to_table(responses: Sequence[Trajectory]) -> pa.Table:
-    """A field that they don't have gets no column."""
+    """A row for each sequence. A field that they don't have gets no column."""
+    sequences = [response.sequences() for response in responses]
+    responses = list(chain.from_iterable(sequences))
     columns = {
         column: pa.array([getattr(response, field) for response in responses], kind)
         for field, (column, kind) in _ALWAYS.items()
@@ -108,6 +112,9 @@ def to_table(responses: Sequence[Trajectory]) -> pa.Table:
         columns.update(_columns(episodes, _EPISODE))
         columns["messages"] = pa.array([json.dumps(episode.messages, ensure_ascii=False) for episode in episodes])
         columns.update(_named_columns(episodes, _BY_TOOL))
+    if any(response.has_outside_agent for response in responses):
+        columns["episode"] = pa.array([at for at, its in enumerate(sequences) for _ in its], pa.int32())
+        columns.setdefault("error", pa.nulls(len(responses), pa.string()))
     columns.update(_columns(responses, {"kl": ("kl", pa.float64())}))
     columns.update(_named_columns(responses, {"scores": ("", pa.float64()), **_BY_NAME}))
     columns["forfeits"] = pa.array([response.forfeits for response in responses], pa.list_(pa.string()))
@@ -141,7 +148,9 @@ def from_table(table: pa.Table) -> list[Trajectory]:
         fields["greedy"] = [GreedyAnswer(**row) for row in _rows(_fields(table, _GREEDY))]
     if "exploit" in names:
         fields["exploit"] = [exploit or "" for exploit in table["exploit"].to_pylist()]
-    return [Trajectory(**row) for row in _rows(fields)]
+    sequences = [Trajectory(**row) for row in _rows(fields)]
+    numbers = iter(table["episode"].to_pylist() if "episode" in names else range(len(table)))
+    return [reduce(Trajectory.followed_by, its) for _, its in groupby(sequences, lambda _: next(numbers))]
 
 
 def _columns(records: Sequence[Any], layout: Layout) -> Columns:
@@ -184,9 +193,9 @@ def _token_columns(responses: Sequence[Trajectory]) -> Columns:
     masks = [response.action_mask for response in responses]
     offsets, is_action = _offsets(map(len, masks)), np.concatenate(masks)
     for field, (column, kind) in _PER_ACTION.items():
-        if getattr(responses[0], field) is not None:
+        if arrays := [array for response in responses if (array := getattr(response, field)) is not None]:
             values = np.zeros(len(is_action), kind)
-            values[is_action] = np.concatenate([getattr(response, field) for response in responses])
+            values[is_action] = np.concatenate(arrays)
             yield column, pa.ListArray.from_arrays(offsets, values)
     if responses[0].episode or not is_action.all():
         yield "action_mask", pa.ListArray.from_arrays(offsets, is_action.astype(np.int8))

@@ -59,7 +59,7 @@ class Trajectories(Sequence[Trajectory]):
         return Trajectories(from_table(table))
 
     def to_table(self) -> pa.Table:
-        return to_table(self._responses or self._like).slice(0, len(self))
+        return to_table(self._responses) if self._responses else to_table(self._like).slice(0, 0)
 
     @staticmethod
     def read(path: Path) -> "Trajectories":
@@ -79,8 +79,8 @@ class Trajectories(Sequence[Trajectory]):
         return Trajectories((self._responses[place] for place in places), self._like)
 
     def scored(self) -> "Trajectories":
-        """Only the responses that have a reward; all of them, in a run that has none."""
-        return self.where(response.reward is None or math.isfinite(response.reward) for response in self)
+        """Only those in which the policy wrote something, and which have a reward if the run does."""
+        return self.where(each.length and (each.reward is None or math.isfinite(each.reward)) for each in self)
 
     def unscored(self) -> "Trajectories":
         return Trajectories(response.unscored() for response in self)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,12 @@ from .samples import Sample
 # The names of scores.
 REWARD_PART = "reward/"  # and the scorer's name
 ENVIRONMENT_REWARD = f"{REWARD_PART}environment"
+AGENT_REWARD = f"{REWARD_PART}agent"  # every episode of a user's own agent has it, if only as None
+OWN_REWARDS = (ENVIRONMENT_REWARD, AGENT_REWARD)  # they come with an episode, and not from a scorer
 JUDGE = "judge"
 ACCURACY = "accuracy"  # a checker's score again, whether it is the judge or a part of the reward
+
+PER_ACTION = ("logprobs", "values", "kept", "kept_logprob", "ref_logprobs")
 
 
 class Ending(StrEnum):
@@ -25,7 +30,10 @@ class Ending(StrEnum):
     MAX_TURNS = "max_turns"
     LENGTH = "length"  # a turn reached max_new_tokens
     CONTEXT = "context"
-    LOST = "lost"  # its environment was started again, and took another course
+    LOST = "lost"  # its environment or agent was started again, and took another course
+    FAILED = "failed"  # its agent raised an error
+    TIMEOUT = "timeout"
+    NO_CALL = "no_call"  # its agent returned without asking the policy
 
     @property
     def is_finished(self) -> bool:
@@ -46,6 +54,7 @@ class EpisodeDetails:
     failures: Mapping[str, int]
     malformed_calls: int | None  # None with no tools
     observations_cut: int
+    error: str | None = None  # why its agent gave no result
     # Files don't hold these.
     tool_seconds: float | None = None  # how long its shard waited for the user's code
     restarts: int | None = None  # of its environment
@@ -62,8 +71,12 @@ class GreedyAnswer(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trajectory(Sample):
-    """Its own arrays are [actions]. A field is None if the run doesn't have it, or its stage is still to come."""
+    """Its own arrays are [actions]. A field is None if the run doesn't have it, or its stage is still to come.
 
+    An episode whose history was rewritten has several sequences, end to end. A model must read each by itself.
+    """
+
+    breaks: Sequence[int] = ()  # where in the completion each later sequence starts
     iteration: int
     policy_version: int
     row: int  # the prompt's place in the batch
@@ -112,7 +125,12 @@ class Trajectory(Sample):
 
     @property
     def is_lost(self) -> bool:
-        return bool(self.episode and self.episode.ending is Ending.LOST)
+        """Its agent or environment broke, which must never pay."""
+        return bool(self.episode and (self.episode.error or self.episode.ending is Ending.LOST))
+
+    @property
+    def has_outside_agent(self) -> bool:
+        return bool(self.episode) and AGENT_REWARD in self.scores
 
     @property
     def is_forfeit(self) -> bool:
@@ -121,7 +139,7 @@ class Trajectory(Sample):
 
     @property
     def is_unscored(self) -> bool:
-        return self.is_forfeit or (self.reward is not None and not math.isfinite(self.reward))
+        return self.is_forfeit or not self.length or (self.reward is not None and not math.isfinite(self.reward))
 
     @property
     def judge(self) -> float | None:
@@ -135,8 +153,35 @@ class Trajectory(Sample):
     def greedy_accuracy(self) -> float | None:
         return self.greedy.accuracy if self.greedy else None
 
+    def sequences(self) -> list["Trajectory"]:
+        """Each has its own tokens, and all else of the episode."""
+        if not self.breaks:
+            return [self]
+        ids, mask = (
+            np.append(self.prompt, self.completion),
+            np.append(np.zeros(len(self.prompt), bool), self.action_mask),
+        )
+        found = []
+        for start, end in pairwise([0, *(len(self.prompt) + at for at in self.breaks), len(ids)]):
+            first, actions = start + int(mask[start:end].argmax()), slice(mask[:start].sum(), mask[:end].sum())
+            arrays = {name: array[actions] for name in PER_ACTION if (array := getattr(self, name)) is not None}
+            tokens = {"prompt": ids[start:first], "completion": ids[first:end], "action_mask": mask[first:end]}
+            found.append(replace(self, breaks=(), **tokens, **arrays))
+        return found
+
+    def followed_by(self, sequence: "Trajectory") -> "Trajectory":
+        """It undoes `sequences`."""
+        given = (name for name in PER_ACTION if getattr(self, name) is not None)
+        return replace(
+            self,
+            breaks=(*self.breaks, len(self.completion)),
+            completion=np.concatenate([self.completion, sequence.prompt, sequence.completion]),
+            action_mask=np.concatenate([self.action_mask, np.zeros(len(sequence.prompt), bool), sequence.action_mask]),
+            **{name: np.append(getattr(self, name), getattr(sequence, name)) for name in given},
+        )
+
     def unscored(self) -> "Trajectory":
-        """Without what the later stages added. Its environment's reward came with the episode, and stays."""
-        scores = {name: score for name, score in self.scores.items() if self.episode and name == ENVIRONMENT_REWARD}
+        """Without what the later stages added. A reward that came with the episode stays."""
+        scores = {name: score for name, score in self.scores.items() if self.episode and name in OWN_REWARDS}
         later = dict.fromkeys(["values", "ref_logprobs", "kl", "reward", "greedy", "exploit"])
         return replace(self, scores=scores, forfeits=(), cut={}, metrics={}, extra={}, **later)

@@ -8,7 +8,7 @@ from ..config.errors import InputError
 from ..config.traits import ByContent, Circumstance, keys_with
 from ..rewards.spec import ScorerSettings
 from ..storage.run_folder import RunFolder
-from ..storage.trajectory import ENVIRONMENT_REWARD
+from ..storage.trajectory import OWN_REWARDS, REWARD_PART
 from .settings import ScoredSettings
 
 log = logging.getLogger(__name__)
@@ -39,8 +39,10 @@ def note_outdated_scores(recorded: Mapping[str, Any], now: Mapping[str, Any], fo
     if not scores_differ(recorded, now):
         return
     folder.outdated_scores.touch()
-    if "agent" in now and recorded["scorers"].get(ENVIRONMENT_REWARD) != now["scorers"].get(ENVIRONMENT_REWARD):
-        folder.outdated_scores.write_text("the environment has changed")
+    if "agent" not in now:
+        return
+    for name in (name for name in OWN_REWARDS if recorded["scorers"].get(name) != now["scorers"].get(name)):
+        folder.outdated_scores.write_text(f"the {name.removeprefix(REWARD_PART)} has changed")
 
 
 def check_same_inputs(recorded: Mapping[str, Any], now: Mapping[str, Any], model: str) -> None:
@@ -60,7 +62,7 @@ def check_same_inputs(recorded: Mapping[str, Any], now: Mapping[str, Any], model
         ("prompts", "prompts", caveat),
         ("scorers", "scorers", ""),
         ("functions", "functions in ppo.loss or ppo.advantage", ""),
-        ("agent", "tools or the environment", caveat),
+        ("agent", "tools, the environment or the agent", caveat),
         ("examples", "examples", ""),
         ("versions", "library versions", ""),
     ):

@@ -15,11 +15,11 @@ from ..models.compute import Compute
 from ..models.footprint import Footprint, footprint
 from ..models.head import chunk_logits
 from ..models.text import PolicyTokenizer
-from ..rollout_workers.agents.spec import shown_prompt
 from ..rollout_workers.engine.pages import PAGE_TOKENS
 from ..rollout_workers.engine.scheduler import MAX_ROWS
 from ..rollout_workers.stages import ReferenceSpec, StageSpec
 from ..rollout_workers.worker import WorkerSpec
+from .agent_plan import shown_prompt
 from .workers import scorers_of
 
 FP32 = 4

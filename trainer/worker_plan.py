@@ -3,7 +3,7 @@
 import heapq
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, count
@@ -24,11 +24,13 @@ from ..models.source import ModelSource, causal_config, find_model
 from ..models.stops import stops_of_both
 from ..models.text import PolicyTokenizer
 from ..rewards.spec import RunContext, ScorerRole, ScorerSpec
-from ..rollout_workers.agents.spec import AgentSpec, check_template, describe_agent, shown_prompt
+from ..rollout_workers.agents.spec import ToolLoopSpec
 from ..rollout_workers.episodes import Limits
+from ..rollout_workers.players import AgentSpec
 from ..rollout_workers.stages import ReferenceSpec, ScoringSpec, StageSpec
 from ..rollout_workers.worker import WorkerSpec
-from ..storage.trajectory import ENVIRONMENT_REWARD
+from ..storage.trajectory import OWN_REWARDS
+from .agent_plan import describe_agent, shown_prompt
 from .inputs import scoring_inputs
 from .settings import ScoredSettings
 from .workers import scorers_of
@@ -56,7 +58,7 @@ def plan_workers(
         frozen = _checked_teacher(find_model(name, settings.trust_remote_code, revisions.get(name)), model)
     turns = agent = None
     if isinstance(settings, AgentSettings) and settings.is_agent and isinstance(rollout, TurnSettings):
-        turns, agent = rollout, describe_agent(settings, rollout)
+        turns, agent = rollout, describe_agent(settings, rollout, bool(settings.reward), prompts.training.today)
     shown = [
         shown_prompt(prompt, agent) for part in (prompts.training, prompts.evaluation) for _, prompt in part.prompts
     ]
@@ -72,12 +74,12 @@ def plan_workers(
         fitting = _fitting_new_tokens(rollout, context.tokens, tokenizer, shown, bool(agent)) if context else NEW_TOKENS
         rollout = rollout.filled(max_new_tokens=fitting)
     limits = _limits(rollout, context, turns.max_turns if turns else 1)
-    datasets, environment = [prompts.training.rows, prompts.evaluation.rows], agent and agent.code.factory
-    scorers = _describe_scorers(
-        settings, RunContext(model, datasets, batch_size, not settings.uses_ray, revisions, environment, rollout.stop)
-    )
+    datasets = [prompts.training.rows, prompts.evaluation.rows]
+    environment = agent.code.factory if isinstance(agent, ToolLoopSpec) else None
+    run = RunContext(model, datasets, batch_size, not settings.uses_ray, revisions, environment, rollout.stop)
+    scorers = _describe_scorers(settings, run, OWN_REWARDS if agent else ())
     stages += [ScoringSpec(scorer, iterations) for scorer in scorers]
-    if agent:
+    if isinstance(agent, ToolLoopSpec):
         agent = replace(agent, copies_environments=any(scorer.environment for scorer in scorers))
     return WorkerSpec(model, settings.lora, rollout, limits, settings.seed, stages, has_critic=False, agent=agent)
 
@@ -87,13 +89,13 @@ def worker_inputs(settings: ScoredSettings, worker: WorkerSpec, prompts: Prompts
     scorers, agent = scorers_of(worker), worker.agent
     reference = next((stage.model for stage in worker.stages if isinstance(stage, ReferenceSpec)), None)
     models = filter(None, [worker.model, reference, *(scorer.model for scorer in scorers)])
-    of_environment = {ENVIRONMENT_REWARD: agent.fingerprints[-1]} if agent and agent.description.has_reward else {}
+    of_agent = {agent.reward: agent.fingerprints[-1]} if agent and agent.reward else {}
     return {
         "model": worker.model.fingerprint,
         "reference": reference and reference.fingerprint,
         **({"agent": agent.fingerprints} if agent else {}),
         "prompts": f"sha256:{prompts.fingerprint}",
-        "scorers": {scorer.column: scorer.fingerprint for scorer in scorers} | of_environment,
+        "scorers": {scorer.column: scorer.fingerprint for scorer in scorers} | of_agent,
         "scoring": scoring_inputs(settings),
         "revisions": {model.name: model.revision for model in models if model.revision},
         "versions": versions(),
@@ -184,7 +186,7 @@ def _check_prompts(prompts: Prompts, tokenizer: PolicyTokenizer, limit: int | No
         for index, prompt in reversed(part.prompts)
     }
     if agent:
-        check_template(agent, tokenizer, next(prompt for *_, prompt in shapes.values()))
+        agent.check_template(tokenizer, next(prompt for *_, prompt in shapes.values()))
     everything = [
         (part.rows, index, shown_prompt(prompt, agent))
         for part in (prompts.training, prompts.evaluation)
@@ -207,7 +209,7 @@ def _naming_the_row(rows: Rows, index: int) -> Iterator[None]:
         raise rows.error(index, str(error).rstrip(".")) from None
 
 
-def _describe_scorers(settings: ScoredSettings, run: RunContext) -> list[ScorerSpec]:
+def _describe_scorers(settings: ScoredSettings, run: RunContext, reserved: Sequence[str]) -> list[ScorerSpec]:
     """Each gets a name of its own that is safe in a tag: a second `length` becomes `length-2`."""
     listed = [("reward", scorer) for scorer in settings.reward] + (
         [("judge", settings.judge)] if settings.judge else []
@@ -215,7 +217,7 @@ def _describe_scorers(settings: ScoredSettings, run: RunContext) -> list[ScorerS
     specs: list[ScorerSpec] = []
     for setting, scorer in listed:
         title, taken = re.sub(r"[^\w.-]+", "_", scorer.title), {spec.name for spec in specs}
-        taken |= {ENVIRONMENT_REWARD.removeprefix("reward/")} if run.environment else set()
+        taken |= {column.removeprefix("reward/") for column in reserved}
         name = next(name for name in chain([title], (f"{title}-{n}" for n in count(2))) if name not in taken)
         specs.append(scorer.describe(ScorerRole(name, setting), run))
     return specs

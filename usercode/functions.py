@@ -124,14 +124,24 @@ def find_function(target: str | Callable[..., Any], files: Sequence[str] = (), r
     path = Path(file)
     if not path.is_file():
         raise InputError(f"The {role}'s file {path} does not exist.")
-    needed = _with_neighbours(path)
+    return FileFunction(bundle_around(path, files, role), path.name, name)
+
+
+def find_portable(target: str | Callable[..., Any], files: Sequence[str], role: str) -> UserFunction:
+    """For one that always runs in another process."""
+    code = find_function(target, files, role)
+    return code.pickled(other_way="") if isinstance(code, PythonFunction) else code
+
+
+def bundle_around(path: Path, files: Sequence[str], role: str) -> Bundle:
+    needed = _with_neighbours(path) if path.suffix == ".py" else {path}
     for pattern in files:
         is_inside = not Path(pattern).is_absolute() and ".." not in Path(pattern).parts
         matches = [match for match in path.parent.glob(pattern) if match.is_file()] if is_inside else []
         if not matches:
             raise InputError(f"The {role}'s files pattern {pattern} matches no file inside {path.parent}.")
         needed.update(matches)
-    return FileFunction(Bundle.of(path.parent, needed), path.name, name)
+    return Bundle.of(path.parent, needed)
 
 
 def _with_neighbours(file: Path) -> set[Path]:

@@ -90,14 +90,19 @@ class CodeHost:
 class ForkingCodeHost(CodeHost):
     """Any thread may take a fork, which has the object as it was built. The object must have a `close` method."""
 
-    def __init__(self, build: Callable[[], Any], title: str) -> None:
+    def __init__(self, build: Callable[[], Any], title: str, variables: Mapping[str, str] | None = None) -> None:
         import resource  # not at the top, so that Windows gets as far as its refusal
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each fork takes a socket
         if 0 < soft < _MOST_FILES:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_FILES) if hard > 0 else _MOST_FILES, hard))
         self._lock = threading.Lock()
-        super().__init__(build, title, _FORK_VARIABLES, 2 * GRACE_SECONDS)
+        super().__init__(build, title, {**_FORK_VARIABLES, **(variables or {})}, 2 * GRACE_SECONDS)
+
+    def call(self, method: str, *arguments: Any, seconds: float) -> Any:
+        """It changes the object for later forks."""
+        with self._lock:
+            return super().call(method, *arguments, seconds=seconds)
 
     def fork(self) -> Fork:
         """The caller must end it."""

@@ -1,5 +1,6 @@
 """Read a turn of the policy's: what it says, and which tools it calls."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,9 +8,9 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from ...config.errors import InputError, first_line
-from ...data.conversations import Conversation
+from ...data.conversations import Conversation, variables_of
 from ...data.messages import Message
-from ...models.chat_template import reply_text
+from ...models.chat_template import render_chat, reply_text
 from ...models.text import PolicyTokenizer
 from .call_forms import CALLS, FORMS, PLAIN, THOUGHT
 from .turn_parser import TurnParser
@@ -29,7 +30,7 @@ class Call(NamedTuple):
     fault: str | None = None  # why it can't be run
 
 
-class Turn(NamedTuple):
+class Reading(NamedTuple):
     message: Message  # as a scorer gets it
     calls: list[Call]
 
@@ -38,7 +39,6 @@ class CallReader:
     def __init__(self, tokenizer: PolicyTokenizer, schemas: Schemas) -> None:
         """It reads each form in which the chat template's own call is read back. With none, it raises InputError."""
         self._tokenizer, self._schemas, name = tokenizer, list(schemas), tokenizer.tokenizer.name_or_path
-        self._names = [schema["function"]["name"] for schema in schemas]
         self._stops = {token: str(tokenizer.tokenizer.decode([token])) for token in tokenizer.stop_ids}
         given = getattr(tokenizer.tokenizer, "response_template", None)
         try:
@@ -64,7 +64,12 @@ class CallReader:
                 "be run. Save the tokenizer with a response_template for that form: TRL's add_response_schema has many."
             )
 
-    def read(self, prefix: list[int], ids: list[int]) -> Turn:
+    def with_tools(self, schemas: Schemas) -> "CallReader":
+        reader = copy.copy(self)
+        reader._schemas = list(schemas)
+        return reader
+
+    def read(self, prefix: list[int], ids: list[int]) -> Reading:
         """In the form that finds the most calls."""
         header = self._header(prefix)
         text = header + self._tokenizer.written(prefix, ids) + self._stops.get(ids[-1], "")
@@ -76,7 +81,7 @@ class CallReader:
         message["content"] = content.strip()
         if formed := [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]:
             message["tool_calls"] = [{"type": "function", "function": function} for function in formed]
-        return Turn(message, list(map(self._known, calls)))
+        return Reading(message, list(map(self._known, calls)))
 
     def _trial_text(self) -> str:
         prompt = Conversation([{"role": "user", "content": "?"}], {"tools": self._schemas})
@@ -91,14 +96,14 @@ class CallReader:
         anchors = list(self._anchor.finditer(end)) if self._anchor else []
         return str(end[anchors[-1].end() :]) if anchors else self._tokenizer.opened_thought(prefix)
 
-    def _turn(self, parser: TurnParser, text: str, schemas: Schemas) -> Turn:
+    def _turn(self, parser: TurnParser, text: str, schemas: Schemas) -> Reading:
         """A call inside a thought is only thought about. One that is malformed stays in the content."""
         message: Message = {"role": "assistant", "content": ""}
         calls: list[Call] = []
         try:
             parts = list(parser.parts(text))
         except Exception as error:  # a response_template may ask more of a turn, such as a number in some field
-            return Turn(message | {"content": self._without_stop(text)}, [_malformed(first_line(error))])
+            return Reading(message | {"content": self._without_stop(text)}, [_malformed(first_line(error))])
         for field, value in parts:
             found = list(_calls(parser, value, schemas)) if field == CALLS else []
             calls += found
@@ -106,15 +111,28 @@ class CallReader:
                 message["content"] += self._without_stop(value)
             elif field != CALLS and value:
                 message[field] = self._without_stop(value) if isinstance(value, str) else value
-        return Turn(message, calls)
+        return Reading(message, calls)
 
     def _without_stop(self, text: str) -> str:
         return next((text.removesuffix(stop) for stop in self._stops.values() if text.endswith(stop)), text)
 
     def _known(self, call: Call) -> Call:
-        if call.fault or call.name in self._names:
+        names = [str(schema["function"]["name"]) for schema in self._schemas]
+        if call.fault or call.name in names:
             return call
-        return Call(UNKNOWN, {}, f"There is no tool {call.name[:80]!r}. The tools are: {', '.join(self._names)}.")
+        return Call(UNKNOWN, {}, f"There is no tool {call.name[:80]!r}. The tools are: {', '.join(names)}.")
+
+
+def checked_reader(tokenizer: PolicyTokenizer, prompt: list[Message]) -> CallReader:
+    """For a prompt with tools. Raises InputError if the chat template would hide them."""
+    variables = variables_of(prompt)
+    without = Conversation(prompt, {**variables, "tools": None})
+    if render_chat(tokenizer.tokenizer, prompt, True) == render_chat(tokenizer.tokenizer, without, True):
+        raise InputError(
+            f"The chat template of {tokenizer.tokenizer.name_or_path} can't show tools, so the policy would not know "
+            "of them. Use a model whose template does, or describe them in the prompt of a dialogue or an agent."
+        )
+    return CallReader(tokenizer, variables["tools"])
 
 
 def _calls(parser: TurnParser, text: str, schemas: Schemas) -> Iterator[Call]:

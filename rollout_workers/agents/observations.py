@@ -13,7 +13,7 @@ from ...config.errors import InputError
 from ...data.conversations import Prompt, with_turns
 from ...data.messages import Message
 from ...models.chat_template import render_chat
-from ...models.text import PolicyTokenizer
+from ...models.text import PolicyTokenizer, encode
 
 _TURN, _OBSERVATION, _SPLIT = "kleash0turn", "kleash0observation", "kleash0split"
 
@@ -50,6 +50,17 @@ class ObservationWriter:
         if closing and turn[-1] in self._policy.stop_ids:
             del ids[: ids.index(self._tokenizer.convert_tokens_to_ids(closing)) + 1]  # pyright: ignore[reportArgumentType]
         return self._policy.vocabulary.checked(ids)
+
+    def whole(self, messages: list[Message]) -> list[int]:
+        """A conversation that continues no other. What has answered the assistant in it stays text, as above."""
+        first = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+        turns = [
+            turn | {"content": self._as_text(turn["content"])} if at > first and turn["role"] != "assistant" else turn
+            for at, turn in enumerate(messages)
+        ]
+        opening, *rest = render_chat(self._tokenizer, with_turns(messages, turns), True).split(_SPLIT)
+        ids = encode(self._tokenizer, opening, None, add_special_tokens=False)[0]
+        return self._policy.vocabulary.checked(ids + [token for piece in rest for token in self._ids(piece)])
 
     def check(self, prompt: list[Message], observation: Message) -> None:
         """Raises InputError if the template can't show it."""

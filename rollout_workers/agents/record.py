@@ -1,20 +1,23 @@
-"""What has happened in an agent's episode so far."""
+"""What has happened in an episode of the tool loop so far."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from ...data.conversations import Prompt
 from ...data.messages import Message
-from ...storage.trajectory import ENVIRONMENT_REWARD, EpisodeDetails, Trajectory
+from ...storage.trajectory import EpisodeDetails, Trajectory
 from ..episodes import Episode
 from .running import Environment
-from .spec import AgentSpec
+
+if TYPE_CHECKING:
+    from .spec import ToolLoopSpec
 
 
 @dataclass(eq=False)
 class EpisodeRecord:
     episode: Episode
-    environment: Environment | None
+    environment: Environment | None = None
     prompt: Prompt = ""  # as the policy reads it
     opening: str = ""
     messages: list[Message] = field(default_factory=list)  # all that follows the prompt
@@ -38,13 +41,13 @@ class EpisodeRecord:
         speakers = (" ".join(filter(None, [message["role"], message.get("name")])) for message in self.messages)
         return "\n".join(f"{speaker}: {text}" for speaker, text in zip(speakers, self.texts, strict=True))
 
-    def trajectory(self, spec: AgentSpec, tool_seconds: float) -> Trajectory:
+    def trajectory(self, spec: "ToolLoopSpec") -> Trajectory:
         episode = self.episode
         assert episode.ending
         details = EpisodeDetails(
             ending=episode.ending,
             turns=len(episode.turns),
-            longest_turn=max(len(turn.ids) for turn in episode.turns),
+            longest_turn=max(len(turn.completion.ids) for turn in episode.turns),
             opening=self.opening,
             messages=self.messages,
             reply=self.reply,
@@ -52,9 +55,8 @@ class EpisodeRecord:
             failures={name: self.failures[name] for name in spec.tool_names},
             malformed_calls=self.malformed_calls if spec.tool_names else None,
             observations_cut=self.observations_cut,
-            tool_seconds=tool_seconds,
             restarts=self.environment.restarts if self.environment else None,
             environment=self.copy,
         )
-        scores = {ENVIRONMENT_REWARD: self.reward} if spec.description.has_reward else {}
-        return replace(episode.trajectory(self.transcript), episode=details, scores=scores)
+        scores = {spec.reward: self.reward} if spec.reward else {}
+        return replace(episode.trajectory(episode.request.text, self.transcript), episode=details, scores=scores)

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kleash.data.prompts import Purpose, Shard
+from kleash.models.compute import Compute
 from kleash.models.text import PolicyTokenizer
-from kleash.rollout_workers.agents.agent import Agent
-from kleash.rollout_workers.episodes import Player
+from kleash.rollout_workers.players import start_player
 from kleash.rollout_workers.sampler import Completion
 from support.models import save_causal
 from support.responses import columns_of
@@ -114,8 +114,8 @@ def play(model, turns, episodes=1, groups=1, **settings):
     plan = plan_of(given | {"rollout": {"workers": 0, "max_new_tokens": 256}}, settings)
     tokenizer = PolicyTokenizer(plan.worker.model, plan.settings.rollout.stop)
     script, requests = Script(tokenizer, turns), plan.prompts.training.requests([0] * groups, episodes)
-    player = Player(script, tokenizer, Agent(plan.worker.agent, tokenizer), plan.worker.limits)
-    with closing(player.world), player.play(Shard(Purpose.TRAIN, 1, 0, requests), seed=0) as played:
+    player = start_player(tokenizer, plan.worker.limits, plan.worker.agent, plan.worker.batching(Compute()))
+    with closing(player), player.play(script, Shard(Purpose.TRAIN, 1, 0, requests), seed=0) as played:
         columns = columns_of(played)
     first = {name: column[0] for name, column in columns.items()}
     messages = json.loads(first["messages"])

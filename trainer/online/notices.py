@@ -42,7 +42,7 @@ class Notices:
                 "every response was cut off, and ppo.mask_truncated leaves those out, so no step was taken. "
                 "If ppo/steps stays at 0, raise rollout.max_new_tokens."
             )
-        if metrics.get("rollout/ended/lost") and self._is_new("lost"):
+        if metrics.get("rollout/ended/lost") and self._settings.environment and self._is_new("lost"):
             texts.append(
                 "an environment that was started again did not repeat itself, so its episode gets the worst reward. "
                 "Make it depend only on its row, its seed and the policy's actions; rollout/ended/lost gives the share."
@@ -102,7 +102,7 @@ def _on_tools(episodes: Trajectories, metrics: Metrics) -> Iterator[str]:
             f"the policy called no tool, so it can't learn to.{malformed} Ask for the tools in the prompt, give "
             "rollout.max_new_tokens room for a call, or show some calls with SFT first."
         )
-    for name in (name for name, mean in calls.items() if mean and metrics[f"tools/{name}/failures"] == mean):
+    for name in (name for name, mean in calls.items() if mean and metrics.get(f"tools/{name}/failures") == mean):
         messages = (message for each in episodes if each.episode for message in each.episode.messages)
         error = next((message["content"][:300] for message in messages if message.get("name") == name), "")
         yield f"every call of the tool {name} failed. {error}".rstrip()

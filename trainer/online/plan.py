@@ -119,11 +119,15 @@ def say_prompt_columns(settings: TrainSettings, prompts: Prompts) -> None:
 
 
 def _check_the_agents_rewards(settings: TrainSettings, worker: WorkerSpec) -> None:
-    if not (agent := worker.agent):
-        return
-    if settings.environment and not agent.description.has_reward and not any(part.weight for part in settings.reward):
+    if (
+        settings.environment
+        and worker.agent
+        and not worker.agent.reward
+        and not any(part.weight for part in settings.reward)
+    ):
         raise InputError("There is nothing to learn: give a reward, or give the environment a get_reward method.")
-    if agent.copies_environments and ("exploit" in (settings.guard.on or ()) or settings.guard.probes is True):
+    reads_environments = any(scorer.environment for scorer in scorers_of(worker))
+    if reads_environments and ("exploit" in (settings.guard.on or ()) or settings.guard.probes is True):
         raise InputError(
             "A reward that reads `environments` can't be probed in training. Unset guard.on and guard.probes."
         )

@@ -39,10 +39,10 @@ class TrainSettings(ScoredSettings, AgentSettings):
     command: ClassVar = "train"
     inputs_key: ClassVar = "inputs"
 
-    prompts: DataSource | None  # a file or a data source; an environment may do without
+    prompts: DataSource | None  # a file or a data source; an environment or an agent may do without
     algorithm: Algorithm = "ppo"  # it chooses other keys' defaults
     reward: list[AnyScorer]  # pyright: ignore[reportGeneralTypeIssues]
-    """A scorer or a list of them, to train on; a teacher or an environment may do without."""
+    """A scorer or a list of them, to train on; a teacher, an environment or an agent may do without."""
     reference: ReferenceSettings = ReferenceSettings()
     iterations: Count = 100  # batches to sample and train on
     kl: KLSettings = KLSettings()
@@ -62,7 +62,7 @@ class TrainSettings(ScoredSettings, AgentSettings):
         return OnlineJob(make_plan(self, prompts, recorded))
 
     def load_prompts(self) -> Prompts:
-        return load_prompts(self.prompts, self.eval, Chat.of(self), has_environment=self.environment is not None)
+        return load_prompts(self.prompts, self.eval, Chat.of(self), has_environment=self.makes_its_tasks)
 
     @classmethod
     def changes_on_resume(cls, changes: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,9 +109,14 @@ class TrainSettings(ScoredSettings, AgentSettings):
         return sum(part.replicas for part in (self.reference, *self.scorers))
 
     @property
+    def makes_its_tasks(self) -> bool:
+        """From a row and a seed, so that the prompt may be blank, or the same in all rows."""
+        return bool(self.environment or self.agent)
+
+    @property
     def has_reward(self) -> bool:
         """An environment that gives none is refused, unless there is another reward."""
-        return bool(self.reward or self.environment)
+        return bool(self.reward) or self.makes_its_tasks
 
     @property
     def probes_evaluations(self) -> bool:
@@ -128,7 +133,7 @@ class TrainSettings(ScoredSettings, AgentSettings):
     def _with_the_algorithms_defaults(cls, tree: Any) -> Any:
         """A teacher is something to learn from too, so with one the reward may be left out.
 
-        An environment may bring its own rewards, and its own prompts.
+        An environment or an agent may bring its own rewards, and its own prompts.
         """
         if not isinstance(tree, dict):
             return tree
@@ -138,18 +143,21 @@ class TrainSettings(ScoredSettings, AgentSettings):
         if isinstance(reference := tree.get("reference"), dict) and reference.get("model"):
             tree = {**tree, "reward": tree.get("reward") or []}
             has_teacher = not ReferenceSettings.model_construct(model=reference["model"]).is_off
-        if tree.get("environment"):
+        if tree.get("environment") or tree.get("agent"):
             tree = {"prompts": None, "reward": [], **tree}
         ppo = PPOSettings.with_auto_lr(tree.get("ppo", {}), tree.get("lora"))
         return with_defaults(tree | {"ppo": ppo}, has_teacher)
 
     @model_validator(mode="after")
     def _has_the_agent_that_it_needs(self) -> Self:
-        if not (self.prompts or self.environment):
-            raise ValueError("prompts may be left out only with an environment, whose reset gives them")
+        if not (self.prompts or self.makes_its_tasks):
+            raise ValueError("prompts may be left out only with an environment or an agent, which then makes them")
         changed = [key for key, default in TurnSettings() if getattr(self.rollout, key) != default]
         if changed and not self.is_agent:
-            raise ValueError(f"rollout.{changed[0]} has no effect without tools or an environment")
+            raise ValueError(f"rollout.{changed[0]} has no effect without tools, an environment or an agent")
+        unread = [key for key in ("max_observation_tokens", "tool_concurrency") if key in changed]
+        if self.agent and (unread := unread + ["max_prompt_tokens"] * bool(self.rollout.max_prompt_tokens)):
+            raise ValueError(f"rollout.{unread[0]} has no effect on an agent, which writes its own requests")
         return self
 
     @model_validator(mode="after")
@@ -196,7 +204,7 @@ class TrainSettings(ScoredSettings, AgentSettings):
             raise ValueError("audit.queries=0 turns probing off, so audit.probes would go unused")
         if self.ppo.minibatches > self.rollout.batch_size:
             raise ValueError("ppo.minibatches can't be more than rollout.batch_size")
-        if self.reward and not self.environment and not any(scorer.weight for scorer in self.reward):
+        if self.reward and not self.makes_its_tasks and not any(scorer.weight for scorer in self.reward):
             raise ValueError("every weight of the reward is 0, so there is nothing to learn")
         if self.ppo.critic_from == "reward" and not any(scorer.kind == "model" for scorer in self.reward):
             raise ValueError("ppo.critic_from=reward needs a reward model, and the reward has none")

@@ -1,0 +1,113 @@
+"""The user's agent, as its child process runs it. Each episode has a fork of that process."""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...usercode.calling import Waiter, call_by_name
+from ...usercode.commands import Command
+from ...usercode.faults import Raised
+from ...usercode.functions import FileFunction, UserFunction, load_function
+from ...usercode.seeding import seed_global_generators, seed_held_generators
+
+_ERROR_END = 2000  # characters of a command's stderr
+
+
+class Outcome(NamedTuple):
+    result: float | str | None
+    imported: list[str]  # modules that the episode had to import
+
+
+def variables_for(url: str, key: str) -> dict[str, str]:
+    """The user's real key is replaced too. The Agents SDK would send each episode's trace to OpenAI."""
+    unproxied = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"]))
+    return {
+        **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], url),
+        **dict.fromkeys(["no_proxy", "NO_PROXY"], unproxied),
+        "OPENAI_API_KEY": key,
+        "OPENAI_AGENTS_DISABLE_TRACING": os.environ.get("OPENAI_AGENTS_DISABLE_TRACING", "1"),
+    }
+
+
+class Program:
+    def __init__(self, code: UserFunction | Command, is_scored: bool) -> None:
+        """The user's files run once here, for their imports; and anew in each fork, since they may make a client."""
+        self._code, self._is_scored = code, is_scored
+        if isinstance(code, Command):
+            code.arguments()
+        else:
+            load_function(code, "agent")
+            self.preload(())
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """Libraries import much of themselves only when they are used, and each fork would do so again."""
+        for name in modules:
+            with suppress(Exception):
+                import_module(name)
+        for name in self._own_modules():
+            del sys.modules[name]
+        gc.freeze()  # else a fork's first collection would copy all its pages
+
+    def run(self, arguments: dict[str, Any]) -> Outcome:
+        os.environ.update(variables_for(arguments["base_url"], arguments["api_key"]))
+        if isinstance(self._code, Command):
+            return Outcome(self._run_command(self._code, arguments), [])
+        before = set(sys.modules)
+        seed_global_generators(seed := str(arguments["seed"]))
+        function = load_function(self._code, "agent")
+        seed_held_generators(seed, [getattr(function, "__globals__", {})])
+        result = call_by_name(function, arguments, "agent", Waiter())
+        before.update(self._own_modules())
+        return Outcome(_checked(result), [name for name in list(sys.modules) if name not in before])
+
+    def close(self) -> None:
+        pass
+
+    def _own_modules(self) -> list[str]:
+        if not isinstance(self._code, FileFunction):
+            return []
+        folder = self._code.bundle.folder()
+        files = {str(folder / file.name) for file in self._code.bundle.files}
+        return [
+            name
+            for name, module in list(sys.modules.items())
+            if getattr(module, "__dict__", {}).get("__file__") in files
+        ]
+
+    def _run_command(self, command: Command, row: Mapping[str, Any]) -> float | str | None:
+        done = subprocess.run(command.arguments(), input=json.dumps(row, default=str).encode(), capture_output=True)
+        if done.returncode == -signal.SIGKILL:  # as for memory, so another try may help
+            os._exit(1)
+        if done.returncode:
+            error = done.stderr.decode(errors="replace").strip()[-_ERROR_END:]
+            text = f"{Path(command.words[0]).name} ended with status {done.returncode}. {error}".strip()
+            raise Raised(text, text, ())
+        return self._result_in(done.stdout.decode(errors="replace").strip().rpartition("\n")[2].strip())
+
+    def _result_in(self, line: str) -> float | str | None:
+        """Beside a scorer, a bare number is an answer. As a reward, a policy could have it say whatever it liked."""
+        with suppress(ValueError, RecursionError):
+            value = json.loads(line or "null")
+            if isinstance(value, dict) and value.keys() == {"reward"}:
+                return _checked(value["reward"])
+            if isinstance(value, str | None) or (isinstance(value, Real) and not self._is_scored):
+                return _checked(value)
+        return line
+
+
+def _checked(result: Any) -> float | str | None:
+    if isinstance(result, str):
+        return result.encode(errors="backslashreplace").decode()
+    with suppress(TypeError, ValueError, OverflowError):
+        return None if result is None else float(result)
+    text = f"It must return a number as its reward, text as its answer, or None; and returned {ascii(result)[:80]}."
+    raise Raised(text, text, ())
