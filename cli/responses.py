@@ -69,9 +69,8 @@ def _as_text(row: Mapping[str, Any], form: str) -> str:
     prompt = readable_prompt(row)
     prompt = f"…{prompt[-_PROMPT_END:]}" if form == "short" and len(prompt) > _PROMPT_END else prompt
     extras = {name: text for name, text in row.items() if name.startswith("extra/")}
-    texts = {"Prompt": prompt, "Response": row["completion"], **extras} | (
-        {"Error": row["error"]} if row.get("error") else {}
-    )
+    texts = {"Prompt": prompt, "Response": row["completion"], **extras}
+    texts |= {"Error": row["error"]} if row.get("error") else {}
     lines = [f"── iteration {row['iteration']} · prompt {row['prompt_index'] + 1} · {' · '.join(facts)}"]
     for title, text in texts.items():
         lines += [f"{title}:", textwrap.indent(printable(text or "") + "\n", "  │ ", lambda _: True).removesuffix("\n")]

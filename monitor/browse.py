@@ -56,11 +56,12 @@ def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]
     if query.pattern:
         keys[~_has_pattern(table, query.pattern)] = np.nan
     if "episode" in table.column_names:  # its first row stands for it
-        numbers = (
-            each["episode"].to_pylist() if "episode" in each.column_names else range(len(each)) for each in tables
-        )
-        keys[np.concatenate([np.diff(each, prepend=-1) == 0 for each in numbers])] = np.nan
+        keys[np.concatenate([np.diff(_episodes(each), prepend=-1) == 0 for each in tables])] = np.nan
     return list(map(len, tables)), keys
+
+
+def _episodes(table: pa.Table) -> Sequence[int]:
+    return table["episode"].to_pylist() if "episode" in table.column_names else range(len(table))
 
 
 def _has_pattern(table: pa.Table, pattern: str) -> np.ndarray:

@@ -78,9 +78,10 @@ def test_an_unknown_engine_is_refused_before_ray_starts_and_the_known_ones_are_n
         train(task, out=tmp_path / "run", rollout={"engine": "natvie", "workers": 1})
 
 
-def test_the_turns_of_an_episode_take_one_stream_of_numbers_in_order():
-    turns = [Seed(7, Stream.SAMPLE, 3, 2, 1, offset).uniform(5) for offset in (0, 5, 10)]
-    assert np.concatenate(turns).tolist() == generator(7, Stream.SAMPLE, 3, 2, 1).random(15).tolist()
+def test_each_turn_of_an_episode_has_numbers_of_its_own():
+    turns = [Seed(7, Stream.SAMPLE, 3, 2, 1, turn).uniform(5) for turn in ((), (9, 0), (9, 1), (8, 0))]
+    assert turns[0].tolist() == generator(7, Stream.SAMPLE, 3, 2, 1).random(5).tolist()
+    assert len(set(np.concatenate(turns))) == 20
 
 
 @pytest.mark.parametrize("fails", [False, True])
