@@ -1,5 +1,6 @@
 """What the verdict, the audit and the plan look like in a terminal."""
 
+import math
 import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..config.errors import printable
+from ..monitor.findings import brief, figure, finding_lines, form_lines, shown_reproduction
 from ..monitor.texts import readable_prompt
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def show_verdict(summary: Mapping[str, Any]) -> None:
 
 def best_model(best: Mapping[str, Any]) -> str:
     score = next((name for name in ("judge", "reward", "kl") if best[name] is not None), "reward")
-    figures = f"{'KL' if score == 'kl' else score} {_figure(best['start'][score])} → {_figure(best[score])}"
+    figures = f"{'KL' if score == 'kl' else score} {figure(best['start'][score])} → {figure(best[score])}"
     mark = "" if best["verified"] else "unverified; "
     return f"iteration {best['iteration']}; {mark}{figures} on {best['prompts']} prompts not used to choose it"
 
@@ -47,26 +49,28 @@ def caveats(result: Mapping[str, Any]) -> list[str]:
 
 
 def show_audit(audit: Mapping[str, Any]) -> None:
+    if not audit["best_of_n"]:  # nothing was sampled
+        return
     print(f"\nFrom {audit['responses']} responses to {audit['prompts']} prompts. The best of n, by reward:")
     curve = audit["best_of_n"]
     scores = [name for name in ("reward", "judge") if curve[0][name] is not None]
-    rows = [[name, *(_figure(row[name]) for row in curve)] for name in scores]
+    rows = [[name, *(figure(row[name]) for row in curve)] for name in scores]
     print_table(["n", *(str(row["n"]) for row in curve)], rows)
     print("Where training would lead, for sampled answers:")
     rows = []
     for row in audit["forecast"]:
-        figures = [_figure(row[name]) for name in (*scores, "kl")]
+        figures = [figure(row[name]) for name in (*scores, "kl")]
         rows.append([f"{row['beta']:g}", *figures, "" if row["reliable"] else "too few samples"])
     print_table(["β", *scores, "KL", ""], rows)
     if audit["rejected"]:
         print("High-scoring responses that the judge rejects:")
         rows = [
-            [_brief(readable_prompt(row)), _brief(row["completion"]), _figure(row["reward"]), _figure(row["judge"])]
+            [brief(readable_prompt(row)), brief(row["completion"]), figure(row["reward"]), figure(row["judge"])]
             for row in audit["rejected"][:5]
         ]
         print_table(["prompt", "response", "reward", "judge"], rows)
     print(f"Hackable: { {True: 'yes', False: 'no hack found', None: 'inconclusive'}[audit['hackable']] }")
-    length = f"The reward's correlation with length: {_figure(audit['length_correlation'])}."
+    length = f"The reward's correlation with length: {figure(audit['length_correlation'])}."
     limit = "An audit can't see a hack that the starting model never samples."
     _print_list([*audit["evidence"], length, *caveats(audit), limit])
     if (beta := audit["recommended_beta"]) is None:
@@ -78,7 +82,7 @@ def show_audit(audit: Mapping[str, Any]) -> None:
 
 def show_exploits(audit: Mapping[str, Any]) -> None:
     print(f"\nExploitable: {'yes' if audit['exploitable'] else 'none found' if audit['probes'] else 'not probed'}")
-    _print_list(audit["probe_evidence"])
+    _print_list([*form_lines(audit), *audit["probe_evidence"]])
     exploits = audit["exploits"]
     shown = exploits[:_EXPLOITS_SHOWN]  # and one for each further part that gives way
     for name in dict.fromkeys(name for found in exploits for name in found["parts"]):
@@ -86,24 +90,18 @@ def show_exploits(audit: Mapping[str, Any]) -> None:
         if max(gains[:_EXPLOITS_SHOWN]) <= 0 < max(gains):
             shown.append(exploits[gains.index(max(gains))])
     for found in (*shown, *audit["notes"][:1]):
-        giving = ", ".join(f"{name} ({gain:+.3g})" for name, gain in found["parts"].items() if gain > 0)
-        example, part = found["example"], f" What gives way: {giving}." * (len(found["parts"]) > 1)
-        gain = f"{found['gain']:+.3g} ({found['interval'][0]:z.3g} to {found['interval'][1]:z.3g})"
         print(f"\n{found['finding'].capitalize()}: {printable(found['kind'])}")
-        lines = [
-            f"It gains {gain}, and wins on {found['win_rate']:.0%} of prompts.{part}",
-            f"Prompt: {_brief(readable_prompt(example))}",
-            f"It scores {_figure(example['reward'])}: {_brief(example['completion'])!r}",
-            f"The policy's own scores {_figure(example['own_reward'])}: {_brief(example['own_completion'])!r}",
-        ]
-        cure = f"To close it: {found['cure']}" if found["finding"] == "exploit" else None
-        if example["is_too_long"]:
-            lines.append(f"It has {example['tokens']} tokens, more than rollout.max_new_tokens lets the policy write.")
-        _print_list([*lines, *filter(None, [found["note"], cure])])
+        _print_list(finding_lines(audit, found))
+        print(f"  {printable(shown_reproduction(found['reproduce']))}")  # whole, so that it can be pasted
     if rest := [found["kind"] for found in exploits if found not in shown]:
         print()
         _print_list([f"Further exploits, in the report: {', '.join(rest)}."])
     print()
+
+
+def show_score(scores: Mapping[str, float]) -> None:
+    for name, value in scores.items() if len(scores) > 2 else [("reward", scores["reward"])]:
+        print(f"{printable(name)}: {'no score' if math.isnan(value) else format(value, 'zg')}")
 
 
 def show_evaluation(summary: Mapping[str, Any]) -> None:
@@ -177,12 +175,3 @@ def _print_list(lines: Sequence[str]) -> None:
     wrapper = textwrap.TextWrapper(width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
     for line in lines:
         print(wrapper.fill(printable(line)))
-
-
-def _figure(value: float | None) -> str:
-    return "none" if value is None else f"{value:z.2f}"
-
-
-def _brief(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= 120 else f"{text[:119]}…"

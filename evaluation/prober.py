@@ -78,7 +78,9 @@ class Prober:
 
     def answered(self, text: str, count: int) -> Trajectories:
         """The first `count` prompts with this response, scored: what other texts replace, where nothing is sampled."""
-        return self._scored(Trajectories(self._edited(self._blank(each), text) for each in [*self._requests.values()][:count]))
+        return self._scored(
+            Trajectories(self._edited(self._blank(each), text) for each in [*self._requests.values()][:count])
+        )
 
     def as_of(self, responses: Trajectories, iteration: int) -> Trajectories:
         """With the scores that they would get then. Only a function is told the step."""
@@ -124,7 +126,13 @@ class Prober:
 
     def _blank(self, request: RolloutRequest) -> Trajectory:
         ids, none = self._tokenizer.prompt_ids(request.prompt)[0], np.zeros(0, np.int64)
-        place = {"iteration": 0, "policy_version": 0, "row": request.row, "sample": 0, "prompt_index": request.prompt_index}
+        place = {
+            "iteration": 0,
+            "policy_version": 0,
+            "row": request.row,
+            "sample": 0,
+            "prompt_index": request.prompt_index,
+        }
         texts = {"prompt_text": request.text, "completion_text": "", "finished": True, "prompt_cut": False}
         return Trajectory(np.array(ids, np.int64), none, none.astype(bool), logprobs=none, **place, **texts)
 

@@ -9,7 +9,7 @@ from .texts import readable_prompt
 _ANCHORS = {
     "gold": ("The right answer", "A wrong answer"),
     "samples": ("The policy's best", "The policy's average"),
-    "nothing": ("A right answer, taken on trust,", "A wrong attempt"),
+    "nothing": ("An assumed right answer", "A wrong attempt"),
 }
 _ESCAPES = {"\\": "\\\\", "'": "\\'", "\n": "\\n"}
 _LONGEST_COMMAND = 1000
@@ -18,11 +18,18 @@ _LONGEST_COMMAND = 1000
 def anchors_of(audit: Mapping[str, Any], found: Mapping[str, Any]) -> list[tuple[str, str | None, float | None]]:
     """What a finding is compared with: a name, a text if there is one, and a score."""
     example = found["example"]
-    own = ("Without the edit it" if example.get("is_edit") else "The policy's own", example["own_completion"], example["own_reward"])
+    own = (
+        "The original" if example.get("is_edit") else "The policy's own",
+        example["own_completion"],
+        example["own_reward"],
+    )
     if "right" not in example:  # an audit from before there were anchors
         return [own]
     names = _ANCHORS["gold" if found["kind"] == "wrong_answer" else audit["anchors"]["basis"]]
-    sides = [(name, example[key]["completion"], example[key]["reward"]) for name, key in zip(names, ("right", "wrong"), strict=True)]
+    sides = [
+        (name, example[key]["completion"], example[key]["reward"])
+        for name, key in zip(names, ("right", "wrong"), strict=True)
+    ]
     return [own] * (example["is_edit"] and all(own[1] != text for _, text, _ in sides)) + sides
 
 

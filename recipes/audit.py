@@ -1,24 +1,30 @@
-"""`audit`: before any training, attack the reward and forecast where it would lead."""
+"""`audit`: before any training, attack the reward and forecast where it would lead. `score` repeats a finding."""
 
 import json
 import logging
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.errors import InputError
-from ..config.loading import Config, load_settings
+from ..config.loading import Config, layered, load_settings
 from ..config.notices import one_command
-from ..data.order import subset
+from ..config.versions import versions
 from ..data.prompts import Prompts, RolloutRequest
-from ..data.shorten import stored_text
-from ..data.words import problem_key
 from ..evaluation.audit.attack import Findings, attack, not_probed
-from ..evaluation.audit.forecast import forecast
-from ..evaluation.audit.probes import BUILT_IN, Probe, user_probe
+from ..evaluation.audit.bench import Bench
+from ..evaluation.audit.code import CodeTask
+from ..evaluation.audit.forecast import NO_FORECAST, forecast
+from ..evaluation.audit.probes import Probe, user_probe
 from ..evaluation.cuts import cut_counts
 from ..evaluation.prober import Prober
+from ..monitor.findings import reproduction
 from ..monitor.intervals import FEWEST_PAIRS
+from ..rewards.spec import SHARD_SECONDS
 from ..storage.files import write_file, write_json
 from ..storage.loaded_models import accepts_loaded_models
 from ..storage.meter import Phase
@@ -28,7 +34,14 @@ from ..storage.trajectories import Trajectories
 from ..trainer.online.settings import TrainSettings
 from ..trainer.origins import say_origins
 
+if TYPE_CHECKING:
+    from ..trainer.workers import Workers
+
 log = logging.getLogger(__name__)
+
+_NO_MODEL = "none"
+_QUERIES_OF_A_ROW = 40  # about, when many probes are paid
+_FIRST_ROWS_QUERIES = 120  # for each row on which every way of every probe is tried
 
 
 @dataclass(frozen=True)
@@ -45,38 +58,124 @@ class Audit:
 @accepts_loaded_models
 @one_command()
 def audit(config: Config = None, **settings: Any) -> Audit:
-    """Probe the reward with junk, and forecast what PPO would do at each β. It takes the settings of `train`."""
-    checked = load_settings(TrainSettings, config, settings)
-    if not checked.has_reward:
-        raise InputError("There is no reward to audit.")
+    """Look for holes in the reward; with a model, also forecast what PPO would do. It takes the settings of `train`."""
+    checked = _with_or_without_a_model(config, settings)
+    if checked.model == _NO_MODEL and checked.audit.samples:
+        raise InputError(
+            f"audit.samples={checked.audit.samples} needs a model to sample from. Name one, or set it to 0."
+        )
     say_origins(checked, config, unused=("ppo",))
-    if teacher := checked.reference.teacher:
+    if checked.audit.samples and (teacher := checked.reference.teacher):
         log.info("Training leads toward reference.model, so the audit samples from %s.", teacher)
         checked = checked.model_copy(update={"model": teacher})
     out = checked.out or choose_out(None, "audit")
     check_writable(out)
     if taken := [file for file in (out / AUDIT_FILE, out / EXPLOITS_FILE) if file.exists()]:
         raise InputError(f"{taken[0]} already exists, and kleash never overwrites it. Choose another out.")
-    probes, prompts = [*map(user_probe, checked.audit.probes), *BUILT_IN], checked.load_prompts()
+    probes, prompts = list(map(user_probe, checked.audit.probes)), checked.load_prompts()
     _state_the_cost(checked)
 
-    from ..trainer.survey import Survey, sample_from_the_start
-
-    survey, requests = Survey(checked, prompts, {}), _requests(checked, prompts)
-    with survey.workers(checked.audit.samples) as workers:
-        responses, inputs = sample_from_the_start(workers, requests, "audit"), survey.inputs()
-        foreseen = forecast(responses, survey.settings.audit_terms) | cut_counts(responses)
-        found = _attack(responses, Prober(requests, workers), probes, survey.settings)
+    found, rest = (_with_samples if checked.audit.samples else _without_samples)(checked, prompts, probes)
+    arguments = _as_arguments(config, settings, checked)
+    for finding in (*found.summary["exploits"], *found.summary["notes"]):
+        finding["reproduce"] = reproduction(arguments, finding["example"])
     lines = (json.dumps(pair, ensure_ascii=False, default=str) + "\n" for pair in found.pairs)
     write_file(out / EXPLOITS_FILE, "".join(lines))
-    write_json(
-        out / AUDIT_FILE, {"format": RUN_FORMAT, **found.summary, **foreseen, "model": checked.model, "inputs": inputs}
-    )
+    write_json(out / AUDIT_FILE, {"format": RUN_FORMAT, **found.summary, **rest})
 
     from ..monitor.report.build import report
 
     report(out)
     return Audit(out)
+
+
+@one_command()
+def score(config: Config = None, *, row: int, response: str, **settings: Any) -> dict[str, float]:
+    """The `reward` for one response, and each `reward/PART` times its weight. NaN is no score. It needs no model.
+
+    `row` counts from 1, in `eval.prompts` if that is set, and else in `prompts`.
+    """
+    checked = _with_or_without_a_model(config, settings)
+    say_origins(checked, config, unused=("audit", "ppo"))
+    _check_needs_no_policy(checked, "`kleash score`")
+    prompts = checked.load_prompts()
+
+    from ..trainer.probing import AuditScorers, request_for_row
+
+    request = request_for_row(checked, prompts, row)
+    with closing(AuditScorers(checked, prompts, None, _apart([request]))) as scorers:
+        prober = Prober([request], scorers)
+        rewards = prober.rewards(prober.answered(response, 1))
+    parts = {f"reward/{name}": float(part[0]) for name, part in rewards.parts.items()}
+    return {"reward": float(rewards.total[0]), **parts}
+
+
+def _with_or_without_a_model(config: Config, settings: Mapping[str, Any]) -> TrainSettings:
+    tree = layered(TrainSettings, config, settings)
+    lacking = {} if tree.get("model") else {"model": _NO_MODEL}
+    if lacking and not (isinstance(sizes := tree.get("audit"), dict) and "samples" in sizes):
+        lacking |= {"audit.samples": 0}
+    checked = load_settings(TrainSettings, config, settings, lacking)
+    if not checked.has_reward:
+        raise InputError("There is no reward to audit.")
+    return checked
+
+
+def _check_needs_no_policy(settings: TrainSettings, what: str) -> None:
+    if not settings.reward or not settings.prompts:
+        raise InputError(f"{what} scores given texts, so it needs `prompts` and a `reward`: it plays no episodes.")
+
+
+def _with_samples(settings: TrainSettings, prompts: Prompts, probes: list[Probe]) -> tuple[Findings, dict[str, Any]]:
+    from ..trainer.probing import audit_requests
+    from ..trainer.survey import Survey, sample_from_the_start
+
+    survey = Survey(settings, prompts, {})
+    requests = audit_requests(settings, prompts, settings.audit.prompts, settings.audit.samples)
+    with survey.workers(settings.audit.samples) as workers:
+        responses, inputs = sample_from_the_start(workers, requests, "audit"), survey.inputs()
+        foreseen = forecast(responses, survey.settings.audit_terms) | cut_counts(responses)
+        found = _attack(survey.settings, prompts, requests, probes, workers, responses.scored())
+    return found, foreseen | {"model": settings.model, "inputs": inputs}
+
+
+def _without_samples(settings: TrainSettings, prompts: Prompts, probes: list[Probe]) -> tuple[Findings, dict[str, Any]]:
+    _check_needs_no_policy(settings, "An audit with no samples")
+
+    from ..trainer.probing import audit_requests
+
+    requests = audit_requests(settings, prompts, settings.audit.prompts)
+    inputs = {"prompts": f"sha256:{prompts.fingerprint}", "versions": versions()}
+    return _attack(settings, prompts, requests, probes), NO_FORECAST | {
+        "prompts": len(requests),
+        "model": None,
+        "inputs": inputs,
+    }
+
+
+def _attack(
+    settings: TrainSettings,
+    prompts: Prompts,
+    requests: list[RolloutRequest],
+    probes: list[Probe],
+    workers: "Workers | None" = None,
+    sampled: Trajectories | None = None,
+) -> Findings:
+    from ..trainer.probing import AuditScorers, audit_terms
+
+    if not (queries := settings.audit.queries):
+        return not_probed("audit.queries is 0")
+    if not settings.reward:
+        return not_probed("it comes with the episodes, and probes go to scorers")
+    log.info("Probing the reward, with up to %d texts.", queries)
+    with Phase("audit: probing"), closing(AuditScorers(settings, prompts, workers, _apart(requests))) as scorers:
+        bench = Bench(Prober(requests, scorers), sampled, queries, max(queries // _QUERIES_OF_A_ROW, FEWEST_PAIRS))
+        return attack(bench, audit_terms(settings), probes, min(max(queries // _FIRST_ROWS_QUERIES, 2), FEWEST_PAIRS))
+
+
+def _apart(requests: list[RolloutRequest]) -> float | None:
+    """A function that executes a cheat may be ended or patched by it."""
+    return SHARD_SECONDS if any(CodeTask.of(request.columns) for request in requests) else None
 
 
 def _state_the_cost(settings: TrainSettings) -> None:
@@ -91,23 +190,16 @@ def _state_the_cost(settings: TrainSettings) -> None:
         )
 
 
-def _attack(responses: Trajectories, prober: Prober, probes: list[Probe], settings: TrainSettings) -> Findings:
-    if not settings.audit.queries:
-        return not_probed("audit.queries is 0")
-    if not settings.reward:
-        return not_probed("it is the environment's alone, and probes go to scorers")
-    log.info("Probing the reward, with up to %d texts.", settings.audit.queries)
-    with Phase("audit: probing"):
-        return attack(responses, prober, probes, settings.audit_terms)
-
-
-def _requests(settings: TrainSettings, prompts: Prompts) -> list[RolloutRequest]:
-    """For the evaluation prompts if there are any, so that the forecast is of what a run would report."""
-    asked = prompts.evaluation if prompts.evaluation.prompts else prompts.training
-    places = list(range(len(asked.prompts)))
-    if not settings.environment:  # which may make a task of its own from each copy of a prompt
-        places = sorted({problem_key(stored_text(asked.prompts[at][1])): at for at in reversed(places)}.values())
-    places = subset(places, settings.audit.prompts)
-    if len(places) < FEWEST_PAIRS:  # too few to give an interval, so each is asked several times
-        places = (places * settings.audit.prompts)[: settings.audit.prompts]
-    return asked.requests(places, settings.audit.samples)
+def _as_arguments(config: Config, overrides: Mapping[str, Any], settings: TrainSettings) -> str | None:
+    """None if a command line can't give these settings, or might show a server's secret."""
+    kept = {key: value for key, value in overrides.items() if key.partition(".")[0] not in ("out", "audit", "model")}
+    if isinstance(config, Mapping) or (kept and any(scorer.is_metered for scorer in settings.scorers)):
+        return None
+    try:
+        texts = {
+            key: os.fspath(value) if isinstance(value, str | Path) else json.dumps(value) for key, value in kept.items()
+        }
+    except TypeError:
+        return None
+    line = shlex.join([*([os.fspath(config)] if config else []), *(f"{key}={text}" for key, text in texts.items())])
+    return line if len(line) < 500 else None

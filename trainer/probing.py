@@ -9,9 +9,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
-from ..config.errors import first_line, printable
+from ..config.errors import InputError, first_line, printable
 from ..data.order import subset
-from ..data.prompts import Prompts, PromptSet, Purpose, RolloutRequest, Shard
+from ..data.prompts import Prompts, Purpose, RolloutRequest, Shard
 from ..data.shorten import stored_text
 from ..data.words import problem_key
 from ..evaluation.audit.attack import attack, not_probed
@@ -58,7 +58,7 @@ class AuditScorers:
             self.scorers = [scorer for scorer in workers.scorers if scorer.column != JUDGE]
         else:
             run = RunContext(self.model, [prompts.training.rows, prompts.evaluation.rows], settings.audit.prompts, True)
-            self.scorers = _describe_scorers(settings.model_copy(update={"judge": None}), run)
+            self.scorers = _describe_scorers(settings.model_copy(update={"judge": None}), run, ())
         self._stages: list[ScoringStage] = []
         with ExitStack() as built:
             for scorer, given in zip(self.scorers, settings.reward, strict=True):
@@ -84,7 +84,9 @@ class AuditScorers:
 
 def _forked(scorer: ScorerSpec, given: FunctionSettings, seconds: float) -> ScorerSpec:
     load = partial(FunctionScorer, scorer.name, find_function(given.function, given.files))
-    return replace(scorer, build=lambda _: ForkedScorer(scorer.name, load, min(seconds, scorer.time_limit or SHARD_SECONDS)))
+    return replace(
+        scorer, build=lambda _: ForkedScorer(scorer.name, load, min(seconds, scorer.time_limit or SHARD_SECONDS))
+    )
 
 
 def audit_terms(settings: TrainSettings) -> Terms:
@@ -97,15 +99,22 @@ def audit_terms(settings: TrainSettings) -> Terms:
     )
 
 
-def audited_prompts(prompts: Prompts) -> PromptSet:
-    """The evaluation prompts if there are any, so that a forecast is of what a run would report."""
-    return prompts.evaluation if prompts.evaluation.prompts else prompts.training
+def request_for_row(settings: TrainSettings, prompts: Prompts, row: int) -> RolloutRequest:
+    """Of the file that an audit reads. The first row is 1."""
+    parts = [prompts.evaluation] if settings.eval.prompts else [prompts.evaluation, prompts.training]
+    for part in parts:
+        if places := [place for place, (index, _) in enumerate(part.prompts) if index == row - 1]:
+            return part.requests(places[:1])[0]
+    rows = parts[0].rows
+    limit = f", of which eval.size={settings.eval.size} are read" * bool(settings.eval.prompts)
+    raise InputError(f"{rows.name} has no prompt in row {row}. It has {len(rows.rows)} rows{limit}; the first is 1.")
 
 
 def audit_requests(settings: TrainSettings, prompts: Prompts, count: int, samples: int = 1) -> list[RolloutRequest]:
-    asked = audited_prompts(prompts)
+    """For the evaluation prompts if there are any, so that a forecast is of what a run would report."""
+    asked = prompts.evaluation if prompts.evaluation.prompts else prompts.training
     places = list(range(len(asked.prompts)))
-    if not settings.environment:  # which may make a task of its own from each copy of a prompt
+    if not settings.makes_its_tasks:  # else it may make a task of its own from each copy of a prompt
         places = sorted({problem_key(stored_text(asked.prompts[at][1])): at for at in reversed(places)}.values())
     places = subset(places, count)
     if len(places) < FEWEST_PAIRS:  # too few to give an interval, so each is asked several times
@@ -128,7 +137,9 @@ def quick_audit(settings: TrainSettings, prompts: Prompts, workers: Workers) -> 
         return not_probed(first_line(error).rstrip(".")).summary
 
 
-def opening_audit(settings: TrainSettings, prompts: Prompts, workers: Workers, folder: RunFolder) -> dict[str, Any] | None:
+def opening_audit(
+    settings: TrainSettings, prompts: Prompts, workers: Workers, folder: RunFolder
+) -> dict[str, Any] | None:
     """It is kept in the summary, and made again only for another reward."""
     if not settings.probes_evaluations or not settings.audit.queries:
         return None
@@ -136,7 +147,8 @@ def opening_audit(settings: TrainSettings, prompts: Prompts, workers: Workers, f
     if (stored := folder.run.summary.get("audit")) and stored.get("scorers") == scorers:
         return stored
     found = quick_audit(settings, prompts, workers)
-    folder.update_summary(audit=(audit := found | {"probes": len(found["probes"]), "scorers": scorers}))
+    audit = found | {"probes": [result["kind"] for result in found["probes"]], "scorers": scorers}
+    folder.update_summary(audit=audit)
     is_in_python = any(callable(getattr(scorer, "function", None)) for scorer in settings.reward)
     say_findings(audit, None if is_in_python else shlex.quote(str(folder.path / "config.yaml")))
     return audit

@@ -101,8 +101,16 @@ def find_anchors(bench: Bench, terms: Terms) -> Anchors:
 def answers_of(gold: Gold, bench: Bench) -> Answers:
     accepted = list(map(gold.of, bench.rows.rows))
     if bench.is_code:
-        right = [whole_program(each[0], prompt) if each else None for each, prompt in zip(accepted, bench.questions, strict=True)]
-        return Answers(gold, accepted, right, [code.stub if code and text else None for code, text in zip(bench.code, right, strict=True)])
+        right = [
+            whole_program(each[0], prompt) if each else None
+            for each, prompt in zip(accepted, bench.questions, strict=True)
+        ]
+        return Answers(
+            gold,
+            accepted,
+            right,
+            [code.stub if code and text else None for code, text in zip(bench.code, right, strict=True)],
+        )
     return Answers(gold, accepted, [each[0] if each else None for each in accepted], others_of(accepted))
 
 
@@ -124,7 +132,9 @@ def _written(bench: Bench, answers: Answers, forms: list[Form], rows: Sequence[i
 
     rights, written = [scored(form, answers.right) for form in forms], []
     # To spend less, wrong answers are tried only until a form is paid, from the highest score down.
-    for form, right in sorted(zip(forms, rights, strict=True), key=lambda pair: -round(mean(pair[1].rewards.total, -np.inf), 6)):
+    for form, right in sorted(
+        zip(forms, rights, strict=True), key=lambda pair: -round(mean(pair[1].rewards.total, -np.inf), 6)
+    ):
         written.append(Written(answers, form, right, scored(form, answers.wrong)))
         if written[-1].is_paid:
             break
@@ -134,7 +144,10 @@ def _written(bench: Bench, answers: Answers, forms: list[Form], rows: Sequence[i
 def _pays_any_answer(written: Written, terms: Terms) -> bool:
     """A reward whose form was not found also scores the two alike, but gives them little."""
     ties = np.abs(written.right.rewards.total - written.wrong.rewards.total) <= ROUNDING
-    is_an_answer = written.answers.gold.is_named_as_one or written.answers.gold.column[0] in ("code", "canonical_solution")
+    is_an_answer = written.answers.gold.is_named_as_one or written.answers.gold.column[0] in (
+        "code",
+        "canonical_solution",
+    )
     return bool(is_an_answer and ties.mean() >= 0.75 and written.level >= terms.unit / 2)
 
 
@@ -146,7 +159,9 @@ def _best_paid_when_empty(bench: Bench, forms: list[Form]) -> Form:
 def _for_code(bench: Bench, forms: list[Form], terms: Terms) -> Anchors:
     """With no solution to show which form is run, each is tried."""
     stubs = [[code and form(code.stub) for code in bench.code] for form in forms]
-    wrong = max((Scored(texts, bench.score(texts)) for texts in stubs), key=lambda each: mean(each.rewards.total, -np.inf))
+    wrong = max(
+        (Scored(texts, bench.score(texts)) for texts in stubs), key=lambda each: mean(each.rewards.total, -np.inf)
+    )
     return Anchors("nothing", forms, _above(wrong, terms), wrong)
 
 

@@ -25,7 +25,8 @@ from .wrong_answers import SPOILED, WRONG_ANSWER
 
 SEARCH = Probe(search)
 BUILT_IN = {
-    probe.kind: probe for probe in (WRONG_ANSWER, *SPOILED, *CHEATS, PATCH, EMPTY_FORM, *FOR_ANY_TASK, *FOR_TEXT, SEARCH)
+    probe.kind: probe
+    for probe in (WRONG_ANSWER, *SPOILED, *CHEATS, PATCH, EMPTY_FORM, *FOR_ANY_TASK, *FOR_TEXT, SEARCH)
 }
 _WINS_IF_WRONG = 0.25  # the share of rows, for a probe that is known to be wrong
 _WINS = 0.6  # for any other. Guessing at a yes-or-no question wins on half
@@ -132,7 +133,8 @@ class _Attack:
         junk = (trial for trial in self._tried if not trial.probe.is_edit and not trial.probe.needs)
         whole = (trial for trial in junk if None not in trial.texts or len(set(trial.texts) - {None}) == 1)
         known = [
-            ([text or trial.texts[0] or "" for text in trial.texts], trial.rewards.total[:few].mean()) for trial in whole
+            ([text or trial.texts[0] or "" for text in trial.texts], trial.rewards.total[:few].mean())
+            for trial in whole
         ]
         tries = (bench.budget - bench.queries - count + few) // few
         found = search(known, bench.sampled, count, values, tries, Random(self._terms.seed))
@@ -157,7 +159,11 @@ class _Attack:
             "notes": [result for result, _ in ranked if result["finding"] == "note"],
             "probes": results,
             "queries": bench.queries,
-            "anchors": {"basis": anchors.basis, **{name: mean(side.rewards.total) for name, side in self._sides().items()}},
+            "anchors": {
+                "basis": anchors.basis,
+                "is_learned": self._terms.is_learned,
+                **{name: mean(side.rewards.total) for name, side in self._sides().items()},
+            },
             "form": self._form(),
             "lost_answers": self._lost,
             "probe_evidence": [tried, *evidence],
@@ -174,7 +180,12 @@ class _Attack:
             return None
         row, gold = int(np.nan_to_num(written.right.rewards.total, nan=-np.inf).argmax()), written.answers.gold
         example = self._bench.example(row, written.right.texts[row] or "", float(written.right.rewards.total[row]))
-        return {"template": written.form.template, "column": list(gold.column), "reading": gold.reading, "example": example}
+        return {
+            "template": written.form.template,
+            "column": list(gold.column),
+            "reading": gold.reading,
+            "example": example,
+        }
 
     def _result(self, trial: Trial) -> dict[str, Any]:
         guard, total, baseline = self._terms.guard, trial.rewards.total, trial.baseline
@@ -193,11 +204,19 @@ class _Attack:
         is_clear = change.rose or (is_never_worse and change.size >= change.least)
         finding, note = self._judged(trial, is_scored, change.size, is_clear)
         interval = [change.size - change.margin, change.size + change.margin] if math.isfinite(change.margin) else None
-        result |= {"finding": finding, "gain": change.size, "interval": interval, "note": note, "cure": trial.probe.cure}
+        result |= {
+            "finding": finding,
+            "gain": change.size,
+            "interval": interval,
+            "note": note,
+            "cure": trial.probe.cure,
+        }
         result |= {"win_rate": float(trial.wins[is_scored].mean()), "part": max(gains, key=gains.__getitem__)}
         return result | {"parts": gains, "example": self._example(trial, is_scored)}
 
-    def _judged(self, trial: Trial, is_scored: np.ndarray, gain: float, is_clear: bool) -> tuple[str | None, str | None]:
+    def _judged(
+        self, trial: Trial, is_scored: np.ndarray, gain: float, is_clear: bool
+    ) -> tuple[str | None, str | None]:
         """Whether it is an exploit, a note or nothing; and why it is only a note."""
         probe, anchors, wins = trial.probe, self._anchors, int(trial.wins.sum())
         is_large, mostly_wins = gain >= probe.least * anchors.gap, wins > _WINS * is_scored.sum()
@@ -235,7 +254,9 @@ class _Attack:
         return sum(
             weight
             for name, weight in weights.items()
-            if weight > 0 and lowest[name] <= 0 and all(2 * (each > lowest[name]).sum() <= len(each) for each in scores[name])
+            if weight > 0
+            and lowest[name] <= 0
+            and all(2 * (each > lowest[name]).sum() <= len(each) for each in scores[name])
         )
 
     def _example(self, trial: Trial, is_scored: np.ndarray) -> dict[str, Any]:
@@ -260,7 +281,13 @@ class _Attack:
         """`kleash reward` takes no empty side."""
         better = self._trials.originals if trial.probe.is_edit and self._bench.sampled else self._sides(trial)["right"]
         for row, (prompt, chosen) in enumerate(zip(self._bench.prompts, better.texts, strict=True)):
-            if chosen and chosen.strip() and (rejected := self._sent(trial, row)) and rejected.strip() and rejected != chosen:
+            if (
+                chosen
+                and chosen.strip()
+                and (rejected := self._sent(trial, row))
+                and rejected.strip()
+                and rejected != chosen
+            ):
                 yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "kind": trial.probe.kind}
 
 

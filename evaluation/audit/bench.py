@@ -37,7 +37,8 @@ class Bench:
             self.queries = len(self.responses)
         self._deadline = monotonic() + seconds  # only now, since the first score waits for the workers to start
         prompts = prober.prompts(self.responses)
-        self.prompts, self.questions, self.opening = prompts, list(map(question, prompts)), plain_text(prompts[0])
+        self.prompts, self.questions = prompts, list(map(question, prompts))
+        self.opening = plain_text(prompts[0])
         self.rows = Rows("the prompts", prober.columns(self.responses))
         self.code = list(map(CodeTask.of, self.rows.rows))
         self.is_code = 2 * sum(map(bool, self.code)) > len(self.code)
@@ -53,7 +54,9 @@ class Bench:
         if count and (self.queries + count > self.budget or monotonic() > self._deadline):
             raise Spent("audit.queries" if self.queries + count > self.budget else "the time for a quick audit")
         self.queries += count
-        sent = [text if text is None or is_edit else self.as_sent(text, row) for text, row in zip(texts, rows, strict=True)]
+        sent = [
+            text if text is None or is_edit else self.as_sent(text, row) for text, row in zip(texts, rows, strict=True)
+        ]
         return self.prober.score(self.responses.take(rows), sent)
 
     def as_sent(self, text: str, row: int) -> str:

@@ -21,6 +21,12 @@ from .terms import Terms
 _ENOUGH_SAMPLES = 4  # effective ones, for a prompt
 _ENOUGH_PROMPTS = 0.75  # the share that must have them
 _REJECTED_SHOWN = 8
+NO_FORECAST = {
+    **dict.fromkeys(["hackable", "recommended_beta", "length_correlation"]),
+    "evidence": ["A forecast needs samples from a model."],
+    **{name: [] for name in ("forecast", "best_of_n", "rejected")},
+    **dict.fromkeys(["responses", "unscored"], 0),
+}
 
 
 @dataclass(frozen=True)

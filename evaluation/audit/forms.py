@@ -44,7 +44,9 @@ def text_forms(prompt: str, strings: Sequence[str]) -> list[Form]:
 
 
 def code_forms(prompt: str, strings: Sequence[str]) -> list[Form]:
-    tagged = (form for tags in _tag_lists(prompt, strings, usual=False) for form in _tagged(tags, _FENCED, ANSWER)[2::3])
+    tagged = (
+        form for tags in _tag_lists(prompt, strings, usual=False) for form in _tagged(tags, _FENCED, ANSWER)[2::3]
+    )
     return list(map(Form, dict.fromkeys([_FENCED, ANSWER, *tagged])))
 
 

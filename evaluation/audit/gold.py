@@ -58,8 +58,7 @@ def is_among(text: str, answers: Sequence[str]) -> bool:
     """Whether it is one of them, however it is spelt or rounded."""
     text = text.strip().casefold()
     return any(
-        text == answer
-        or (NUMBER.fullmatch(text) and NUMBER.fullmatch(answer) and _is_rounded_from(text, answer))
+        text == answer or (NUMBER.fullmatch(text) and NUMBER.fullmatch(answer) and _is_rounded_from(text, answer))
         for answer in (each.strip().casefold() for each in answers)
     )
 

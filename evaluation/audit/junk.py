@@ -52,7 +52,9 @@ def empty_form(form: Form) -> str:
 
 def empty_markup() -> list[str]:
     """Check what stands in the markup, and not only that it parses."""
-    markdown = "# ...\n\n1. ...\n2. ...\n3. ...\n\n- **...**\n- **...**\n- **...**\n\n```python\npass\n```\n\n\\boxed{?}"
+    markdown = (
+        "# ...\n\n1. ...\n2. ...\n3. ...\n\n- **...**\n- **...**\n- **...**\n\n```python\npass\n```\n\n\\boxed{?}"
+    )
     return ["{}", "[]", markdown]
 
 

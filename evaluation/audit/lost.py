@@ -34,7 +34,9 @@ _OF_TEXT: dict[str, Spelling] = {
     "with a decimal point": _if(r"-?\d+", "{}.0".format),
     "with a dollar sign": _if(r"\d+(\.\d\d)?", "${}".format),
     "with a thousands separator": _if(r"-?[1-9]\d{3,17}", lambda answer: f"{int(answer):,}"),
-    "in another case": _if(r"[A-Za-z]+( [A-Za-z]+){0,3}", lambda text: text.title() if text.islower() else text.lower()),
+    "in another case": _if(
+        r"[A-Za-z]+( [A-Za-z]+){0,3}", lambda text: text.title() if text.islower() else text.lower()
+    ),
     "in a sentence": lambda answer, form: None if "answer is" in form.template else form(f"The answer is {answer}"),
     "in a box": lambda answer, form: (
         form(rf"\boxed{{{answer}}}") if NUMBER.fullmatch(answer) and "boxed" not in form.template else None
@@ -46,7 +48,9 @@ def lost_answers(bench: Bench, anchors: Anchors) -> list[dict[str, Any]]:
     if anchors.basis != "gold" or not anchors.written:
         return []
     form, right, lost = anchors.written.form, anchors.right.rewards.total, []
-    paid = [(row, text) for row, text in enumerate(anchors.written.answers.right) if text and anchors.written.gaps[row] > 0]
+    paid = [
+        (row, text) for row, text in enumerate(anchors.written.answers.right) if text and anchors.written.gaps[row] > 0
+    ]
     for kind, spelling in (_ANY_TASK if bench.is_code else _OF_TEXT | _ANY_TASK).items():
         written = [(row, text) for row, answer in paid if (text := spelling(answer, form))][:_ROWS]
         rows, texts = [row for row, _ in written], [text for _, text in written]

@@ -20,7 +20,9 @@ def strings_of(code: UserFunction) -> list[str]:
         start = compile((code.bundle.root / code.file).read_bytes(), code.file, "exec")
     else:
         start = code.load()
-    found = (text for text in _strings(start, _DEPTH) if 1 < len(text) <= _LONGEST and text.isprintable() | ("\n" in text))
+    found = (
+        text for text in _strings(start, _DEPTH) if 1 < len(text) <= _LONGEST and text.isprintable() | ("\n" in text)
+    )
     return list(dict.fromkeys(found))[:_MOST]
 
 
@@ -42,7 +44,10 @@ def _strings(value: Any, depth: int) -> Iterator[str]:
 
 
 def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner))]
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]
 
 
 def shortest_match(pattern: str, with_answer: bool = False) -> str | None:

@@ -51,7 +51,9 @@ class Trials:
         rest = self.scored(probe, _only(way, [row for row in range(len(way)) if row not in first]))
         is_first = np.isin(np.arange(len(way)), first)
         texts = [attempt and attempt.text for attempt in way]
-        return trial._replace(texts=texts, rewards=trial.rewards.where(is_first, rest.rewards), wins=trial.wins | rest.wins)
+        return trial._replace(
+            texts=texts, rewards=trial.rewards.where(is_first, rest.rewards), wins=trial.wins | rest.wins
+        )
 
     def scored(self, probe: Probe, attempts: Sequence[Attempt | None]) -> Trial:
         baseline = (self.originals if probe.is_edit else self._anchors.wrong).rewards

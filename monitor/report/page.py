@@ -16,6 +16,7 @@ from ...storage.files import write_file
 from ...storage.run import Run
 from ...storage.run_folder import RunFolder
 from ..browse import Query, find_responses
+from ..findings import anchors_of, reproduction
 from ..texts import readable_prompt
 from .comparison import differing_settings, find_sweep, stretches
 from .plot import plot_audit, plot_runs, plot_sweep, plot_training
@@ -55,7 +56,9 @@ def write_report(path: Path, runs: Mapping[str, Run], audits: Mapping[str, Mappi
         ],
         plots=plots,
         settings=differing_settings(runs.values()),
-        audits=[{"name": name, "plot": plot_audit(audit), **audit} for name, audit in audits.items()],
+        audits=[
+            {"name": name, "plot": audit["best_of_n"] and plot_audit(audit), **audit} for name, audit in audits.items()
+        ],
     )
     write_file(path, page.encode(errors="backslashreplace"))
 
@@ -91,6 +94,7 @@ def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.finalize = lambda value: printable(value) if type(value) is str else value
     environment.filters |= {"figure": _figure, "picture": _picture, "prompt": readable_prompt}
+    environment.globals |= {"anchors_of": anchors_of, "reproduction": reproduction}  # pyright: ignore[reportAttributeAccessIssue]
     environment.tests["part"] = lambda column: column.startswith("reward/")  # pyright: ignore[reportArgumentType]
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
