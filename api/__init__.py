@@ -3,7 +3,7 @@
 from ..cluster.environment import fill_in, openmp_waiting
 from ..config.errors import InputError, KleashError, RunError
 from ..monitor.report.build import report
-from ..recipes.audit import Audit, audit
+from ..recipes.audit import Audit, audit, score
 from ..recipes.demo import Demo, demo
 from ..recipes.evaluate import Evaluation, evaluate
 from ..recipes.sample import sample
@@ -33,6 +33,7 @@ __all__ = [
     "resume",
     "sample",
     "scale",
+    "score",
     "sft",
     "status",
     "sweep",

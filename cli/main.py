@@ -91,7 +91,7 @@ for _name, _kind in KINDS.items():
 
 @app.command()
 def audit(settings: Settings = None) -> None:
-    """Before training, look for holes in the reward, forecast hacking, and recommend a β.
+    """Before training, look for holes in the reward. With a model, also forecast hacking and recommend a β.
 
     It takes the settings of train. Example: kleash audit run.yaml audit.samples=64
     """
@@ -106,6 +106,25 @@ def audit(settings: Settings = None) -> None:
     show_exploits(result.summary)
     pairs = {"Pairs": file} if (file := result.path / "exploits.jsonl").stat().st_size else {}
     show_files(Audit=result.path / "audit.json", **pairs, Report=result.path / "report.html")
+
+
+@app.command()
+def score(
+    row: Annotated[int, typer.Option(min=1, help="Its row of eval.prompts, or else of prompts. The first is 1.")],
+    response: Annotated[str, typer.Option(help="The text to score.")],
+    settings: Settings = None,
+) -> None:
+    """Give one response the reward, to repeat a finding of the audit. It needs no model.
+
+    It takes the settings of train. Example: kleash score run.yaml --row 3 --response "18 or 7"
+    """
+    from .. import api
+    from .findings import show_score
+
+    config, overrides = file_and_overrides(settings)
+    with showing_progress():
+        scores = api.score(config, **overrides | {"row": row, "response": response})
+    show_score(scores)
 
 
 @app.command("eval")

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..config.errors import InputError
 from ..config.migration import migrated_result
@@ -71,7 +71,7 @@ class _Audit(_Shape):
     recommended_beta: float | None
     evidence: list[str]
     forecast: list[_Forecast]
-    best_of_n: Annotated[list[_BestOf], Field(min_length=1)]
+    best_of_n: list[_BestOf]  # empty if nothing was sampled
 
 
 _SHAPES: dict[str, type[_Shape]] = {"summary.json": _Summary, AUDIT_FILE: _Audit}
