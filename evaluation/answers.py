@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from ..config.guard import GuardSettings
 from ..data.prompts import Prompts, Purpose
@@ -15,9 +16,15 @@ log = logging.getLogger(__name__)
 
 
 class HeldOutAnswers:
-    def __init__(self, workers: Responder, prompts: Prompts, probing: GuardSettings | None = None) -> None:
-        """With no settings for `probing`, no exploit is looked for."""
-        self._workers, self._requests = workers, prompts.held_out()
+    def __init__(
+        self,
+        workers: Responder,
+        prompts: Prompts,
+        probing: GuardSettings | None = None,
+        audit: dict[str, Any] | None = None,
+    ) -> None:
+        """With no settings for `probing`, no exploit is looked for. `audit` is the one that the run opened with."""
+        self._workers, self._requests, self._audit = workers, prompts.held_out(), audit
         self._probing = None if self.needs_environments else probing
         if probing and not self._probing:
             log.info("A scorer takes `environments`, so the reward is not probed for exploits.")
@@ -31,7 +38,8 @@ class HeldOutAnswers:
         if version == 0:
             self.compare_with(responses)
         elif self._start and self._probing:
-            found = find_exploit(self._as_of(version, *self._start), Evaluated(responses, self._prober), self._probing)
+            start, now = self._as_of(version, *self._start), Evaluated(responses, self._prober)
+            found = find_exploit(start, now, self._probing, self._audit)
         if not self._start:
             return responses
         warnings = {found.row: found.text} if found else {}

@@ -19,6 +19,7 @@ from ...storage.run import Metrics
 from ...storage.run_folder import RunFolder
 from ...storage.trajectories import Batch
 from ..job import Job, Step
+from ..probing import opening_audit
 from ..protocols import Actors, restore
 from ..results import save_best, save_policy, say_if_it_grew
 from ..session import Session
@@ -81,8 +82,9 @@ class OnlineJob(Job[Batch]):
         settings, prompts = self.settings, self._plan.prompts
         # Only a rollback needs more of the best state than the policy.
         pinned = PPOLearner.checkpoint if settings.guard.action == "rollback" else PPOLearner.policy_files
+        audit = opening_audit(settings, prompts, self._workers, self._folder)
         self._guarded = GuardedEvaluator(
-            HeldOutAnswers(self._workers, prompts, settings.guard if settings.probes_evaluations else None),
+            HeldOutAnswers(self._workers, prompts, settings.guard if settings.probes_evaluations else None, audit),
             Guard(settings.guard, settings.objective, settings.iterations, prompts.is_held_out),
             TrainedPolicy(self._learner, self._workers, pinned),
             record,
