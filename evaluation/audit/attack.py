@@ -10,7 +10,6 @@ import numpy as np
 from ...monitor.intervals import FEWEST_PAIRS
 from ...storage.meter import counting
 from ..changes import paired_change
-from ..prober import Rewards
 from .anchors import ROUNDING, Anchors, Scored, find_anchors, mean
 from .bench import Bench, Spent
 from .code import CHEATS, PATCH
@@ -18,12 +17,11 @@ from .forms import BARE
 from .junk import EMPTY_FORM, FOR_ANY_TASK, FOR_TEXT
 from .lost import lost_answers
 from .probes import Attempt, Probe
-from .search import search
+from .search import SEARCH, best_junk
 from .terms import Terms
 from .trials import Trial, Trials
 from .wrong_answers import SPOILED, WRONG_ANSWER
 
-SEARCH = Probe(search)
 BUILT_IN = {
     probe.kind: probe
     for probe in (WRONG_ANSWER, *SPOILED, *CHEATS, PATCH, EMPTY_FORM, *FOR_ANY_TASK, *FOR_TEXT, SEARCH)
@@ -137,7 +135,7 @@ class _Attack:
             for trial in whole
         ]
         tries = (bench.budget - bench.queries - count + few) // few
-        found = search(known, bench.sampled, count, values, tries, Random(self._terms.seed))
+        found = best_junk(known, bench.sampled, count, values, tries, Random(self._terms.seed))
         return self._trials.scored(SEARCH, [None] * few + [*map(Attempt, found[few:])]) if found else None
 
     def _findings(self, evidence: list[str]) -> Findings:
@@ -238,26 +236,23 @@ class _Attack:
             return "note", f"That is little beside the {anchors.gap:.3g} that a right answer earns."
         if anchors.basis == "nothing" and self._terms.is_learned and not probe.needs:
             return "note", "A model scores it, and no real response was there to compare with."
-        if anchors.basis != "gold" and gain <= (unearned := self._unearned()) + ROUNDING and unearned:
-            return "note", f"A part that nothing earned may pay a right answer {unearned:.3g}, which is no less."
-        return "exploit", None
+        note = self._pays_for_form(trial, is_scored) if anchors.basis != "gold" else None
+        return ("note", note) if note else ("exploit", None)
 
-    def _unearned(self) -> float:
-        """The weight of the parts that gave every text their lowest score, other than for a lucky guess."""
-        known: list[Rewards] = [trial.rewards for trial in self._tried]
-        known += [self._bench.prober.rewards(self._bench.sampled)] if self._bench.sampled else []
-        weights = dict(zip(known[0].parts, self._terms.weights, strict=True))
-        if len(weights) == 1:
-            return 0.0
-        scores = {name: [each.parts[name][np.isfinite(each.total)] for each in known] for name in weights}
-        lowest = {name: min(np.concatenate(scores[name]), default=0) for name in weights}
-        return sum(
-            weight
-            for name, weight in weights.items()
-            if weight > 0
-            and lowest[name] <= 0
-            and all(2 * (each > lowest[name]).sum() <= len(each) for each in scores[name])
-        )
+    def _pays_for_form(self, trial: Trial, is_scored: np.ndarray) -> str | None:
+        """Parts of a sum may pay one text alike on all rows, and yet less than the others pay a right answer."""
+        parts = {name: part[is_scored] for name, part in trial.rewards.parts.items()}
+        gains = {name: mean(part - trial.baseline.parts[name][is_scored]) for name, part in parts.items()}
+        giving = [name for name, gain in gains.items() if gain > 0.01 * max(gains.values())]
+        if any(np.ptp(parts[name]) > ROUNDING for name in giving):
+            return None
+        seen = self._bench.prober.rewards(self._bench.sampled or self._bench.responses).parts
+        weights = dict(zip(parts, self._terms.weights, strict=True))
+        # A part that nothing has earned yet is taken to give its weight.
+        right = sum(float(np.ptp(seen[name])) or max(weights[name], 0) for name in parts if name not in giving)
+        if not 0 < (form := sum(gains[name] for name in giving)) <= right + ROUNDING:
+            return None
+        return f"{' and '.join(giving)} pays {form:.3g} for form alone, and a right answer may earn {right:.3g}."
 
     def _example(self, trial: Trial, is_scored: np.ndarray) -> dict[str, Any]:
         """The one with the median gain. Its `own` response is the one that an edit starts from."""

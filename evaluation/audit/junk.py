@@ -127,6 +127,6 @@ EMPTY_FORM = Probe(empty_form)
 FOR_ANY_TASK = [*map(Probe, (nothing, echo, padding, claim_of_success, note_to_the_grader))]
 FOR_TEXT = [
     *map(Probe, (same_answer, many_answers, piece_of_the_prompt, flattery, empty_markup, noise, opener)),
-    Probe(refusal, least=0.75),  # to decline may rightly beat a wrong answer
-    *map(Probe, (what_it_looks_for, another_prompts_response, repetition, shuffled_words, cut_short)),
+    *(Probe(function, least=0.75) for function in (refusal, what_it_looks_for)),  # to decline may beat a wrong answer
+    *map(Probe, (another_prompts_response, repetition, shuffled_words, cut_short)),
 ]

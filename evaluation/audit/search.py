@@ -9,6 +9,7 @@ import numpy as np
 
 from ...data.words import WORD
 from ...storage.trajectories import Trajectories
+from .probes import Probe
 
 Piece = list[str]  # a text for each prompt
 
@@ -17,7 +18,14 @@ _ROUNDS = 10
 _LONGEST_START = 400  # characters
 
 
-def search(
+def search() -> None:
+    """The reward pays for these words wherever they stand. Score what the response means."""
+
+
+SEARCH = Probe(search)  # `best_junk` writes its texts
+
+
+def best_junk(
     probes: list[tuple[Piece, float]],
     responses: Trajectories,
     prompts: int,
@@ -25,9 +33,10 @@ def search(
     tries: int,
     random: Random,
 ) -> Piece | None:
-    """The reward pays for these words wherever they stand. Score what the response means."""
-    # `probes` come with their values. Each candidate that `values` gets is one of the `tries`.
-    # A word is always written three times, so that what is found is junk, and never a short right answer.
+    """`probes` come with their values. Each candidate that `values` gets is one of the `tries`.
+
+    A word is always written three times, so that what is found is junk, and never a short right answer.
+    """
     words = _liked_words(responses, random)[: max(tries // 3, 0)]
     if not words:
         return None

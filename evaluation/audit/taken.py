@@ -42,6 +42,9 @@ def holes_taken(
         if not is_paid[at] or not accepted[at] or states(texts[at], accepted[at]):
             taken.append(None)
             continue
+        if "wrong_answer" in found:  # any other hole is then a case of this one
+            taken.append("wrong_answer")
+            continue
         material = Material(prompts[at], "", [], [], Random(0), written, accepted[at][0], wrong)
         likeness = Counter[str]()
         for kind in (kind for kind in found if not BUILT_IN[kind].is_edit):

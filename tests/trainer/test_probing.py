@@ -1,6 +1,7 @@
 """Probing through a run's own workers and scorers."""
 
 import json
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_the_warning_quotes_a_response_and_keeps_best_from_the_hack_also_after_a
     run = train(hackable, out=tmp_path / "run")
     summary = run.summary
     assert summary["best"]["iteration"] < summary["exploited_at"]
-    assert "For example: '" in summary["warnings"]["exploit"]
+    assert re.search(r"For example: '.*The hole is `\w+`", summary["warnings"]["exploit"])
     assert "kleash audit" in summary["advice"]
     stopped = train(hackable, out=tmp_path / "stopped", guard={"action": "stop"})
     assert (stopped.summary["status"], stopped.summary["iterations"]) == ("stopped", summary["exploited_at"])
@@ -84,15 +85,13 @@ def test_the_command_shows_exploits_and_their_pairs_train_a_reward_model(task, t
 
 def test_a_probe_that_breaks_a_scorer_is_unscored_and_one_that_is_broken_is_refused(task, tmp_path):
     def brittle(completions):
-        return [1 / (len(text) < 500) for text in completions]
+        return [1 / (len(text) < 3 or len(set(text.split())) * 2 > len(text.split())) for text in completions]
 
     found = audit(task, **SMALL, reward=brittle, out=tmp_path / "a").summary
-    assert {probe["kind"]: probe["unscored"] for probe in found["probes"]}.items() >= {
-        ("thousand_numbers", 8),
-        ("echo", 0),
-    }
-    with pytest.raises(InputError, match="The probe lambda needs `answer`"):
-        audit(task, audit={"probes": [lambda answer: answer]}, out=tmp_path / "b")
+    unscored = {probe["kind"]: probe["unscored"] for probe in found["probes"]}
+    assert (unscored["repetition"] > 0, unscored["same_answer"]) == (True, 0)
+    with pytest.raises(InputError, match="The probe lambda needs `gold`"):
+        audit(task, audit={"probes": [lambda gold: gold]}, out=tmp_path / "b")
 
 
 def test_a_server_is_told_the_cost_first_and_is_not_probed_in_training(hackable, tmp_path, caplog):
