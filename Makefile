@@ -26,7 +26,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 bench-agents: $(READY)
-	$(BIN)/python benchmarks/agents.py
+	$(BIN)/python benchmarks/episodes.py $(ARGS)
 
 bench-algorithms: $(READY)
 	$(BIN)/python benchmarks/closed_form.py $(ARGS)

@@ -6,8 +6,17 @@ import signal
 import pytest
 
 from kleash.api import resume, status, train
+from support import outside
 from support.rays import assert_all_end, descendants, reaches, started
-from support.runs import KLEASH, assert_each_iteration_once, trajectories, wait_until, weights_hash, write_settings
+from support.runs import (
+    KLEASH,
+    assert_each_iteration_once,
+    changed,
+    trajectories,
+    wait_until,
+    weights_hash,
+    write_settings,
+)
 
 
 @pytest.mark.slow
@@ -30,3 +39,24 @@ def test_killed_workers_and_a_killed_driver_give_the_calm_runs_weights(agent_tas
     assert weights_hash(run) == weights_hash(calm)
     assert trajectories(run).equals(trajectories(calm))
     assert_each_iteration_once(run, 30)
+
+
+@pytest.mark.slow
+def test_an_outside_agent_learns_and_its_delays_and_a_killed_worker_give_the_calm_runs_weights(agent_task, tmp_path):
+    """Its second turn must repeat a letter that it is told after the first, so a policy that doesn't read gets 0.5."""
+    agent = {"agent": f"{outside.__file__}:relay", "tools": [], "environment": None, "reward": [], "algorithm": "grpo"}
+    sizes = {"batch_size": 64, "shard_size": 32, "samples_per_prompt": 4, "max_new_tokens": 1}
+    task = changed(agent_task, agent | {"iterations": 60, "rollout": sizes, "eval.every": 20, "kl.beta": 0})
+    calm, out = train(task, out=tmp_path / "calm"), tmp_path / "run"
+    rewards = [line["rollout/reward"] for line in calm.metrics]
+    print(f"rewards: {rewards[::5]} {rewards[-1]}")
+    assert (rewards[0] < 0.3, rewards[-1] > 0.9) == (True, True)
+    file = write_settings(tmp_path / "t.yaml", task, {"rollout.workers": 2})
+    with started([*KLEASH, "train", file, f"out={out}"], tmp_path / "log", env=os.environ | {"DELAY": "0.1"}) as driver:
+        reaches(driver, out, 5)
+        pid = wait_until(lambda: status(out)["workers"], "a worker")[0]["pid"]
+        agents = descendants(pid)
+        os.kill(pid, signal.SIGKILL)
+        assert_all_end(agents)
+        assert driver.wait() == 0
+    assert weights_hash(out) == weights_hash(calm)

@@ -79,6 +79,49 @@ def test_the_expected_gradient_is_the_exact_one_whatever_the_columns_hold_for_co
     assert (expected / expected.norm() - exact / exact.norm()).norm() < 1e-4
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["in order", "the later row first"])
+@pytest.mark.parametrize(
+    ("ppo", "placement"),
+    [
+        ({"lam": 1, "critic": "shared"}, "loss"),
+        pytest.param({"lam": 1}, "reward", marks=pytest.mark.slow),
+        pytest.param({"advantage": "rloo"}, "reward", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_expected_gradient_is_the_exact_one_if_the_second_turn_is_a_row_of_its_own(model, ppo, placement, order):
+    changes = {"ppo": ppo, "rollout.samples_per_prompt": 2}
+    learner = plan_of(enumerable.settings(model, 0.5, placement), changes).learner.build(Compute())
+    reference, policy = AutoModelForCausalLM.from_pretrained(model), learner.policy.model
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in parameters_of(learner).values():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    rows = [row for one, seen, two in PARTS for row in [(PROMPT, one), ([*PROMPT, *seen], two)][::order]]
+    with learner.policy.trunk.own_attention():
+        ours, theirs = ([plain_log_probs(source, *row) for row in rows] for source in (policy, reference))
+    columns = {"prompt_ids": [prompt for prompt, _ in rows], "completion_ids": [ids for _, ids in rows]}
+    columns |= {"logprobs": [row.tolist() for row in ours], "ref_logprobs": [row.tolist() for row in theirs]}
+    columns |= {"values": [[0.1 * at for at in range(len(ids))] for _, ids in rows]}
+    columns |= {"reward": SCORES.repeat_interleave(2).tolist()}
+    columns = {name: cells + cells[:2] * len(IDS) for name, cells in columns.items()}  # each one's rival in its group
+    numbers = np.arange(2 * len(IDS)).repeat(2)
+    experience = learner.prepare(of_columns(columns | {"episode": numbers, "row": numbers % len(IDS)}))
+
+    episodes, start = (torch.stack([row.sum() for row in each]).view(-1, 2).sum(1) for each in (ours, theirs))
+    objective = enumerable.objective(episodes, start.detach(), 0.5, SCORES)
+    exact = torch.cat([part.flatten() for part in torch.autograd.grad(objective, list(policy.parameters()))])
+    expected = torch.zeros_like(exact)
+    for number, mask in enumerate(MASKS):
+        policy.zero_grad()
+        learner.backward(experience.select(np.flatnonzero(numbers == number)))
+        gradient = torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
+        expected -= episodes[number].detach().exp() * sum(mask) * gradient
+    assert (expected / expected.norm() - exact / exact.norm()).norm() < 1e-4
+    for minibatch in experience.minibatches(3, np.random.default_rng(0)):
+        assert set(np.bincount(numbers[minibatch])) == {0, 2}
+
+
 @pytest.mark.slow
 def test_training_gains_95_percent_of_the_optimums_gain(model, tmp_path):
     beta = 0.2
