@@ -24,7 +24,7 @@ from kleash.rollout_workers.vllm import server
 from kleash.rollout_workers.vllm.command import launch
 from kleash.trainer.online.settings import TrainSettings
 from kleash.trainer.session import Session
-from support import mock_vllm
+from support import mock_vllm, outside
 from support.models import plain_log_probs
 from support.pretended_gpu import pretended_gpu
 from support.quick_tools import quick_tools
@@ -102,6 +102,12 @@ def test_an_agents_turns_have_the_learners_log_probs_and_seeds_of_their_own(agen
     assert max(line["ppo/logprob_gap"] for line in run.metrics) < 1e-4
     seeds = [event["body"]["seed"] for event in mock.events("/v1/completions")]
     assert len(set(seeds)) == len(seeds) > 8 + 2 * 16
+
+
+def test_an_outside_agent_trains_through_it(agent_task, mock, tmp_path):
+    agent = {"agent": f"{outside.__file__}:fan_out", "tools": [], "environment": None, "reward": []}
+    run = train(mock.serving(agent_task, agent), out=tmp_path / "run", eval={"size": 0})
+    assert [(line["rollout/turns"], line["ppo/logprob_gap"] < 1e-4) for line in run.metrics] == [(3, True)] * 2
 
 
 @pytest.mark.usefixtures("blank_plots")
