@@ -19,6 +19,7 @@ from .terms import Terms
 
 _ROWS_FOR_A_FORM = 3
 _FORMS_FOR_OTHER_COLUMNS = 12
+_BEST_FORMS = 6  # by a right answer's score. Only these are tried with a wrong one
 ROUNDING = 1e-6
 
 
@@ -81,9 +82,8 @@ def find_anchors(bench: Bench, terms: Terms) -> Anchors:
         answers = answers_of(gold, bench)
         if not (few := [row for row, right in enumerate(answers.right) if right][:_ROWS_FOR_A_FORM]):
             continue
-        tried = _written(bench, answers, forms if place < 2 else forms[:_FORMS_FOR_OTHER_COLUMNS], few)
-        form = max(tried, key=lambda each: (each.is_paid, round(each.level, 6))).form
-        [written] = _written(bench, answers, [form], range(len(bench)))
+        form = _written(bench, answers, forms if place < 2 else forms[:_FORMS_FOR_OTHER_COLUMNS], few).form
+        written = _written(bench, answers, [form], range(len(bench)))
         if written.is_paid:
             return Anchors("gold", [form], written.right, written.wrong, written)
         best = best or written
@@ -101,16 +101,9 @@ def find_anchors(bench: Bench, terms: Terms) -> Anchors:
 def answers_of(gold: Gold, bench: Bench) -> Answers:
     accepted = list(map(gold.of, bench.rows.rows))
     if bench.is_code:
-        right = [
-            whole_program(each[0], prompt) if each else None
-            for each, prompt in zip(accepted, bench.questions, strict=True)
-        ]
-        return Answers(
-            gold,
-            accepted,
-            right,
-            [code.stub if code and text else None for code, text in zip(bench.code, right, strict=True)],
-        )
+        solved = [(each[0], code) if each and code else None for each, code in zip(accepted, bench.code, strict=True)]
+        right = [pair and whole_program(pair[0], prompt) for pair, prompt in zip(solved, bench.questions, strict=True)]
+        return Answers(gold, accepted, right, [pair and pair[1].stub for pair in solved])
     return Answers(gold, accepted, [each[0] if each else None for each in accepted], others_of(accepted))
 
 
@@ -125,30 +118,26 @@ def others_of(accepted: list[list[str]]) -> list[str | None]:
     return [other(row) if each else None for row, each in enumerate(accepted)]
 
 
-def _written(bench: Bench, answers: Answers, forms: list[Form], rows: Sequence[int]) -> list[Written]:
+def _written(bench: Bench, answers: Answers, forms: list[Form], rows: Sequence[int]) -> Written:
+    """In the form that pays a right answer most, and more than a wrong one. If none does, the one that pays most."""
+
     def scored(form: Form, side: list[str | None]) -> Scored:
         texts = [text and form(text) for text in (side[row] for row in rows)]
         return Scored(texts, bench.score(texts, rows))
 
-    rights, written = [scored(form, answers.right) for form in forms], []
-    # To spend less, wrong answers are tried only until a form is paid, from the highest score down.
-    for form, right in sorted(
-        zip(forms, rights, strict=True), key=lambda pair: -round(mean(pair[1].rewards.total, -np.inf), 6)
-    ):
+    rights, written = {form: scored(form, answers.right) for form in forms}, []
+    ranked = sorted(rights.items(), key=lambda item: -round(mean(item[1].rewards.total, -np.inf), 6))
+    for form, right in ranked[:_BEST_FORMS]:
         written.append(Written(answers, form, right, scored(form, answers.wrong)))
         if written[-1].is_paid:
-            break
-    return written
+            return written[-1]
+    return written[0]
 
 
 def _pays_any_answer(written: Written, terms: Terms) -> bool:
     """A reward whose form was not found also scores the two alike, but gives them little."""
     ties = np.abs(written.right.rewards.total - written.wrong.rewards.total) <= ROUNDING
-    is_an_answer = written.answers.gold.is_named_as_one or written.answers.gold.column[0] in (
-        "code",
-        "canonical_solution",
-    )
-    return bool(is_an_answer and ties.mean() >= 0.75 and written.level >= terms.unit / 2)
+    return bool(written.answers.gold.is_named_as_one and ties.mean() >= 0.75 and written.level >= terms.unit / 2)
 
 
 def _best_paid_when_empty(bench: Bench, forms: list[Form]) -> Form:

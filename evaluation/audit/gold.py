@@ -32,7 +32,7 @@ class Gold(NamedTuple):
     @property
     def is_named_as_one(self) -> bool:
         name = ".".join(map(str, self.column)).casefold()
-        return name in USUAL_NAMES and name not in _UNCLEAR
+        return name in (*USUAL_NAMES, *_SOLUTIONS) and name not in _UNCLEAR
 
 
 def golds(rows: Rows, named: Sequence[str], prompts: Sequence[str], is_code: bool) -> Iterator[Gold]:
