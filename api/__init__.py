@@ -12,11 +12,13 @@ from ..storage.live import scale, status
 from ..storage.run import Run, load_run
 from ..trainer.resume import resume
 from ..trainer.start import dpo, sft, train, train_reward
+from ..usercode.sandbox import CodeResult, run_code
 
 fill_in(openmp_waiting())  # before anything imports torch
 
 __all__ = [
     "Audit",
+    "CodeResult",
     "Demo",
     "Evaluation",
     "InputError",
@@ -31,6 +33,7 @@ __all__ = [
     "load_run",
     "report",
     "resume",
+    "run_code",
     "sample",
     "scale",
     "sft",

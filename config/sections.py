@@ -5,9 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from .data_files import Files
+from .json_values import with_json_types
 from .template_kwargs import TemplateKwargs
 from .traits import A_MODEL, A_PATH, Circumstance, Fixed, Sized
 
@@ -23,6 +24,7 @@ Text = Annotated[str, Field(min_length=1)]
 AsList = BeforeValidator(lambda value: [value] if isinstance(value, str) or callable(value) else value)
 Texts = Annotated[tuple[Text, ...], AsList]
 Auto = Literal["auto"]
+Sandbox = Literal["bubblewrap", "none"]
 Reserved = Annotated[NonNegative | Auto, Circumstance()]  # CPUs or GPUs, in Ray
 Threads = Annotated[Count | Auto, Sized()]
 
@@ -52,6 +54,9 @@ class DataSource(Section):
     dataset: Text | None = None  # a dataset on the Hub
     subset: Text | None = None  # its subset
     split: Text | None = None  # its split; null is `train`
+    gym: Text | None = None  # one of reasoning-gym's datasets, such as `chain_sum`
+    options: Annotated[dict[str, JsonValue], BeforeValidator(with_json_types)] = {}
+    """Its generator's settings, such as `size` and `seed`. They may also stand beside `gym`."""
     rows: Any = Field(default=None, exclude=True, repr=False)  # in Python: a list, data frame, table or Dataset
     column: Text | None = None  # the prompt's column; dots lead into nested values, as in `turns.0.text`
     header: bool | Auto = "auto"  # whether a CSV or TSV file has one; without, columns are named 1, 2, 3…
@@ -62,17 +67,27 @@ class DataSource(Section):
 
     @classmethod
     def rivals(cls) -> dict[str, set[str]]:
-        return {"path": set(), "dataset": {"subset", "split"}, "rows": set()}
+        return {"path": set(), "dataset": {"subset", "split"}, "gym": {"options"}, "rows": set()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_other_keys_as_options(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and given.get("gym") and isinstance(given.get("options", {}), dict)):
+            return given
+        known = {key: value for key, value in given.items() if key in cls.model_fields}
+        return known | {"options": given.get("options", {}) | {key: given[key] for key in given if key not in known}}
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
-        origins = sum(origin is not None for origin in (self.path, self.dataset, self.rows))
+        origins = sum(origin is not None for origin in (self.path, self.dataset, self.gym, self.rows))
         if origins == 0:
             raise ValueError("give a path or a dataset; rows that were passed in Python must be passed again")
         if origins > 1:
-            raise ValueError("give only one of path, dataset and rows")
+            raise ValueError("give only one of path, dataset, gym and rows")
         if self.dataset is None and (self.subset or self.split):
             raise ValueError("subset and split apply only to a Hub dataset")
+        if self.gym is None and self.options:
+            raise ValueError("options apply only to gym")
         return self
 
 
@@ -145,6 +160,8 @@ class CommonSettings(Section):
     system_prompt: Annotated[Text | None, Fixed()] = None  # opens each conversation that has none; implies `chat`
     chat_template_kwargs: Annotated[TemplateKwargs, Fixed()] = {}  # the chat template's variables; implies `chat`
     trust_remote_code: bool = False  # run Python code that comes with the model
+    sandbox: Annotated[Sandbox, Circumstance()] = "bubblewrap"
+    """Where code that the model wrote runs. `none` says that the machines are disposable; see code.md."""
     lora: LoraSettings = LoraSettings()
     log: Annotated[tuple[Literal["tensorboard", "wandb"], ...], AsList, Circumstance()] = ("tensorboard",)
     """Where metrics go, besides `metrics.jsonl`."""

@@ -1,4 +1,4 @@
-"""Read rows from wherever a data source points: a file, the Hub, or memory."""
+"""Read rows from wherever a data source points: a file, the Hub, a generator, or memory."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from ..config.data_files import SUFFIXES, ends_like_a_file, listed
 from ..config.errors import InputError, first_line
 from ..config.sections import DataSource
 from .arrow_tables import read_parquet
+from .gym import read_gym
 from .json_files import read_json, read_json_lines
 from .memory import read_memory
 from .rows import Rows
@@ -27,6 +28,8 @@ def read_rows(source: DataSource, names: Collection[str]) -> Rows:
         files = [_read_file(path, source, names) for path in listed(source.path)]
     elif source.dataset is not None:
         files = [read_memory(source.dataset, _download(source))]
+    elif source.gym is not None:
+        files = [read_gym(source.gym, source.options)]
     else:
         files = [read_memory("The data passed in Python", source.rows)]
         texts = (row.get("prompt") if len(row) == 1 else None for row in files[0].rows)

@@ -6,21 +6,27 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+from ..config.sections import Sandbox
 from ..usercode.calling import Waiter, call_by_name
 from ..usercode.child import foretell
 from ..usercode.faults import Raised
 from ..usercode.functions import Modules, UserFunction, load_function
+from ..usercode.sandbox import chosen
 from ..usercode.snapshots import restored
 from .protocol import ScorerError, Scores, ScoringBatch
 
 
 class FunctionScorer:
-    def __init__(self, name: str, code: UserFunction, environment: UserFunction | None = None) -> None:
+    def __init__(
+        self, name: str, code: UserFunction, environment: UserFunction | None = None, sandbox: Sandbox = "bubblewrap"
+    ) -> None:
         """With the `environment`'s code, the function can be given copies of its instances."""
         self._name, self._takes_environments, modules = name, environment is not None, Modules()
-        if environment:
-            load_function(environment, "environment", modules)
-        self._function = load_function(code, f"scorer {name}", modules)
+        with chosen(sandbox):
+            if environment:
+                load_function(environment, "environment", modules)
+            self._function = load_function(code, f"scorer {name}", modules)
+        self._sandbox: Sandbox = sandbox
         self._waiter = Waiter()
 
     def score(self, batch: ScoringBatch) -> Scores:
@@ -49,7 +55,8 @@ class FunctionScorer:
         offered = {**_arguments(batch), "log_metric": logged.metric, "log_extra": logged.column}
         if self._takes_environments:
             offered["environments"] = [restored(copy) for copy in batch.environments if copy]
-        return call_by_name(self._function, offered, f"scorer {self._name}", self._waiter)
+        with chosen(self._sandbox):
+            return call_by_name(self._function, offered, f"scorer {self._name}", self._waiter)
 
     def _narrowed(self, batch: ScoringBatch, raised: Raised) -> ScorerError:
         """Calls the function on ever smaller parts, for as long as one of them raises the same error."""

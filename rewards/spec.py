@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from pydantic import model_serializer
 
 from ..config.cluster import Service
-from ..config.sections import Text
+from ..config.sections import Sandbox, Text
 from ..data.rows import Rows
 from ..storage.bundles import Bundle
 from ..usercode.functions import UserFunction
@@ -37,13 +37,13 @@ class RunContext:
     revisions: Mapping[str, str] = field(default_factory=dict)
     environment: UserFunction | None = None
     stop_strings: Sequence[str] = ()
+    sandbox: Sandbox = "bubblewrap"
 
 
 class ScorerSettings(Service):
     """Each kind is a subclass, with a field named `kind` that selects it. kinds/__init__.py lists them."""
 
     kind: ClassVar[str]
-    is_checker: ClassVar[bool] = False  # a score of 1 means "correct", so the mean score is an accuracy
     is_metered: ClassVar[bool] = False  # each query may cost money
 
     name: Text | None = None  # in metrics and messages
@@ -52,6 +52,11 @@ class ScorerSettings(Service):
     @abstractmethod
     def describe(self, role: ScorerRole, run: RunContext) -> "ScorerSpec":
         """Check all that can be checked without loading it."""
+
+    @property
+    def is_checker(self) -> bool:
+        """Whether a score of 1 means "correct" and any other is 0, so that the mean score is an accuracy."""
+        return False
 
     @property
     def title(self) -> str:

@@ -31,7 +31,7 @@ class FunctionSettings(CodeSettings, ScorerSettings):
                 limit = None
             else:  # the settings travel too, and must not carry the function a second time
                 code, settings = code.pickled(), self.model_copy(update={"function": role.name})
-        scorer = partial(FunctionScorer, role.name, code, environment)
+        scorer = partial(FunctionScorer, role.name, code, environment, run.sandbox)
         return ScorerSpec(
             role,
             settings,

@@ -65,7 +65,7 @@ def test_stored_settings_load_as_they_were(tmp_path):
         ("reward.lable=x", "Did you mean reward.label?"),
         ("kl_coef=1", "Did you mean kl.beta?"),
         ("learning_rate=1", "Did you mean ppo.lr?"),
-        ("reward=exact-match", "'exact_match' or 'math'"),
+        ("reward=exact-match", "'exact_match', 'math', 'code'"),
         ("reward.weight=0", "nothing to learn"),
         ("run.yaml", "may come before the overrides"),
         ("kl.beta=-1", "kl.beta=-1: it should be greater than or equal to 0"),
