@@ -2,17 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
-from .functions import CodeSettings, Function, is_function
+from .functions import CodeSettings, Function, checked_function, is_function, stored_function
 from .sections import CommonSettings, Count, Positive, Section
-from .traits import Fixed
+from .traits import A_FUNCTION, Fixed
 
 _KEEPS_ITS_KIND = "A run can't gain or lose its tools or environment, or change its mode. Start a new run."
+Tool = Annotated[
+    Any, AfterValidator(lambda value: checked_function(value, "python")), PlainSerializer(stored_function), A_FUNCTION
+]
 
 
 class ToolSettings(CodeSettings):
-    function: Function  # `file.py:name`; in Python, any callable
+    function: Tool  # `file.py:name`, or `python` for an interpreter; in Python, any callable
 
     @classmethod
     def from_short_form(cls, value: Any) -> dict[str, Any]:

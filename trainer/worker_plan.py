@@ -73,9 +73,8 @@ def plan_workers(
         rollout = rollout.filled(max_new_tokens=fitting)
     limits = _limits(rollout, context, turns.max_turns if turns else 1)
     datasets, environment = [prompts.training.rows, prompts.evaluation.rows], agent and agent.code.factory
-    scorers = _describe_scorers(
-        settings, RunContext(model, datasets, batch_size, not settings.uses_ray, revisions, environment, rollout.stop)
-    )
+    run = RunContext(model, datasets, batch_size, not settings.uses_ray, revisions, environment, rollout.stop)
+    scorers = _describe_scorers(settings, replace(run, sandbox=settings.sandbox))
     stages += [ScoringSpec(scorer, iterations) for scorer in scorers]
     if agent:
         agent = replace(agent, copies_environments=any(scorer.environment for scorer in scorers))

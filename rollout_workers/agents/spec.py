@@ -16,6 +16,7 @@ from ...usercode.child import GRACE_SECONDS
 from ...usercode.faults import TRIES, Fault, Raised
 from ...usercode.functions import PythonFunction, UserFunction, bundles_of, find_function
 from ...usercode.hosts import LOAD_SECONDS
+from ...usercode.interpreter import python
 from .calls import CallReader
 from .observations import ObservationWriter
 from .running import host_tools
@@ -71,10 +72,13 @@ def describe_agent(settings: AgentSettings, turns: TurnSettings) -> AgentSpec:
     """Loads the user's code, in a process of its own."""
     environment = settings.environment
     code = Code(
-        tuple(_find(tool.function, tool.files, "tool") for tool in settings.tools),
+        tuple(
+            _find(python if tool.function == "python" else tool.function, tool.files, "tool") for tool in settings.tools
+        ),
         environment and _find(environment.factory, environment.files, "environment"),
         settings.is_dialogue,
         turns.max_observation_tokens,
+        settings.sandbox,
     )
     description = _description_of(code)
     if description.left_open:

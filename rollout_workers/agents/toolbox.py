@@ -12,9 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config.errors import InputError
+from ...config.sections import Sandbox
 from ...data.shorten import CHARACTERS_PER_TOKEN
 from ...usercode.calling import Waiter, arguments_for, parameters_of
 from ...usercode.functions import Modules, UserFunction, load_function
+from ...usercode.interpreter import python
+from ...usercode.sandbox import VARIABLE, checked_box
 from ...usercode.seeding import seed_global_generators, seed_held_generators
 from ...usercode.snapshots import snapshot
 from .values import Arguments, as_text, converter, is_text_parts
@@ -26,6 +29,7 @@ class Code:
     factory: UserFunction | None
     is_dialogue: bool
     observation_tokens: int
+    sandbox: Sandbox = "bubblewrap"
     schemas: tuple[dict[str, Any], ...] = ()  # once it has been described; the functions' come first
 
 
@@ -45,8 +49,11 @@ class StepResult(NamedTuple):
 class Toolbox:
     def __init__(self, code: Code) -> None:
         modules: Modules = {}
+        os.environ[VARIABLE] = code.sandbox  # for run_code
         self._code, already_open = code, _shared_descriptors()
         self._tools = [load_function(tool, "tool", modules) for tool in code.tools]
+        if python in self._tools:
+            checked_box(code.sandbox)
         self._factory: Any = code.factory and load_function(code.factory, "environment", modules)
         self._left_open = len(_shared_descriptors() - already_open)
         self._environment: Any = None
