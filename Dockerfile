@@ -1,5 +1,8 @@
 FROM python:3.11-slim
 
+# The sandbox for a model's code. docs/code.md has the options with which Docker lets it start.
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
+
 RUN useradd --create-home --uid 1000 kleash \
     && install -d -o kleash -g kleash /runs /models /secrets /tmp/ray
 

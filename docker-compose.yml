@@ -9,6 +9,8 @@ x-image: &image
 x-node: &node
   <<: *image
   shm_size: 4gb # Ray's object store; docs/cluster.md says how much it must hold
+  # For the sandbox of docs/code.md:
+  # security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
   environment:
     RAY_AUTH_TOKEN_PATH: /secrets/ray-token
     RAY_USAGE_STATS_ENABLED: "0"

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -30,13 +31,13 @@ def read_gym(name: str, options: dict[str, Any]) -> Rows:
     title, job = f"reasoning-gym's {name}", json.dumps([name, {"seed": 0} | options])
     command, variables = [sys.executable, "-Pm", __name__, job], os.environ | {"PYTHONHASHSEED": "0"}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=_SECONDS)
+        done = subprocess.run(command, capture_output=True, env=variables, timeout=_SECONDS)
     except subprocess.TimeoutExpired:
         raise InputError(f"Can't generate {title} in {_SECONDS} s. Lower its size, or its difficulty.") from None
     if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"its process ended with status {done.returncode}"
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
         raise InputError(f"Can't generate {title}: {cause.rstrip('.')}.")
-    return checked_rows(title, json.loads(done.stdout))
+    return checked_rows(title, pickle.loads(done.stdout))
 
 
 def _generated(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
@@ -61,11 +62,17 @@ def _generated(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, set) else str(value)
+def plain(value: Any) -> Any:
+    """Of built-in types alone. Tuples stay, since some scorers compare them."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
         generated = _generated(*json.loads(sys.argv[1]))
-    json.dump(generated, sys.stdout, default=_plain)
+    pickle.dump(plain(generated), sys.stdout.buffer)

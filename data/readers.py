@@ -42,7 +42,9 @@ def read_rows(source: DataSource, names: Collection[str]) -> Rows:
 
 def fingerprint(source: DataSource, rows: Rows) -> str:
     if source.path is None:
-        return hashlib.sha256(json.dumps(rows.rows, default=str).encode()).hexdigest()
+        # A generator's metadata may hold today's date.
+        content = [(row["question"], row["answer"]) for row in rows.rows] if source.gym else rows.rows
+        return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()
     digests = []
     for path in listed(source.path):
         with path.open("rb") as file:

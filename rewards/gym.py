@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config.errors import InputError
-from ..data.gym import OPTIONS, require_gym
+from ..data.gym import OPTIONS, plain, require_gym
 from ..data.literals import parse_literal
 from ..data.rows import Row, Rows
 from ..data.thoughts import after_thought
@@ -37,7 +38,7 @@ def answer_in(response: str) -> str:
 @cache
 def gym_modules(box: Box) -> dict[str, str]:
     require_gym()
-    result = box.run(_PROGRAM, "null", _START_SECONDS)
+    result = box.run(_PROGRAM, pickle.dumps(None).hex(), _START_SECONDS)
     if result.exit_code:
         raise InputError(f"reasoning-gym can't be imported in the sandbox: {_last_line(result.stderr)}")
     return json.loads(_last_line(result.stdout))
@@ -61,16 +62,16 @@ class GymScorer(Scorer):
             with suppress(ValueError):
                 values |= zip(places, self._scores(task, pairs, may_eval=False), strict=True)
 
-        def alone(job: str) -> float:
-            task, pair = json.loads(job)
-            try:
-                return self._scores(Task(*task), [pair])[0]
-            except ValueError:
-                return 0.0
+        keys = list(zip(batch.prompt_indices, answers, strict=True))
 
-        left = {at: json.dumps([task, (answers[at], entries[at])]) for at, task in enumerate(tasks) if task}
-        left = {at: job for at, job in left.items() if at not in values}
-        values |= zip(left, side_by_side(alone, list(left.values())), strict=True)
+        def alone(key: tuple[int, str]) -> float:
+            with suppress(ValueError):
+                if task := tasks[at := keys.index(key)]:
+                    return self._scores(task, [(answers[at], entries[at])])[0]
+            return 0.0
+
+        left = [at for at, task in enumerate(tasks) if task and at not in values]
+        values |= zip(left, side_by_side(alone, [keys[at] for at in left]), strict=True)
         values = values if self.pays_in_part else {at: float(value == 1) for at, value in values.items()}
         return Scores([values.get(at) for at in range(len(tasks))])
 
@@ -99,7 +100,7 @@ class GymScorer(Scorer):
         """Raises ValueError if the box gave none."""
         job = {"module": self.modules[task.name], "name": task.name, "options": json.loads(task.options)}
         job |= {"answers": pairs, "may_eval": may_eval}
-        result = self.box.run(_PROGRAM, json.dumps(job), _START_SECONDS if is_first else self.seconds)
+        result = self.box.run(_PROGRAM, pickle.dumps(job).hex(), _START_SECONDS if is_first else self.seconds)
         if result.exit_code or not re.fullmatch(r"\[[^\[]+\]", line := _last_line(result.stdout)):
             raise ValueError(_last_line(result.stderr))
         scores = map(float, line[1:-1].split(","))
@@ -110,9 +111,13 @@ def _entry(row: Row) -> dict[str, Any]:
     metadata = row.get("metadata")
     with suppress(ValueError):
         metadata = parse_literal(metadata) if isinstance(metadata, str) else metadata
-    metadata = json.loads(json.dumps(metadata, default=str)) if isinstance(metadata, dict) else {}
+    metadata = plain(metadata) if isinstance(metadata, dict) else {}
     answer = row.get("answer")
-    return {"question": row.get("question"), "answer": None if answer is None else str(answer), "metadata": metadata}
+    return {
+        "question": str(row.get("question")),
+        "answer": None if answer is None else str(answer),
+        "metadata": metadata,
+    }
 
 
 def _last_line(text: str) -> str:

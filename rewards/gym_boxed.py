@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import sys
 from importlib import import_module
@@ -19,6 +20,7 @@ def scores(module: str, name: str, options: dict[str, Any], answers: list[Any], 
     parts = module.split(".")
     for package in (".".join(parts[:depth]) for depth in (1, 2)):  # their __init__ files import every dataset: 2 s
         sys.modules[package] = module_from_spec(find_spec(package))  # pyright: ignore[reportArgumentType]
+    import_module("reasoning_gym.coaching")  # first, since it and the factory import each other
     import_module(module)
     dataset = import_module("reasoning_gym.factory").create_dataset(name, **options)
     if not may_eval:
@@ -31,6 +33,6 @@ def scores(module: str, name: str, options: dict[str, Any], answers: list[Any], 
 
 
 if __name__ == "__main__":
-    job = json.load(sys.stdin)
+    job = pickle.loads(bytes.fromhex(sys.stdin.read()))  # JSON would turn the tuples that scorers compare into lists
     print(f"\n{json.dumps(scores(**job) if job else modules())}", flush=True)
     os._exit(0)

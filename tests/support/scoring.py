@@ -19,7 +19,8 @@ from kleash.rewards.spec import RunContext, ScorerRole
 def score(prompts, completions, columns=None, policy=None, prompt_ids=(), completion_ids=None, stops=(), **settings):
     columns = columns or [{}] * len(prompts)
     policy = policy or SimpleNamespace(tokenizer=lambda: SimpleNamespace(chat_template=None))
-    run = RunContext(policy, [Rows("p", columns)], 8, in_process=True, stop_strings=stops)
+    sandbox = settings.pop("sandbox", "bubblewrap")
+    run = RunContext(policy, [Rows("p", columns)], 8, in_process=True, stop_strings=stops, sandbox=sandbox)
     spec = TypeAdapter(AnyScorer).validate_python(settings).describe(ScorerRole("mine", "reward"), run)
     completion_ids, indices = completion_ids or [[7]] * len(prompts), range(4, 4 + len(prompts))
     batch = ScoringBatch(
