@@ -15,6 +15,7 @@ from ...storage.trajectory import ENVIRONMENT_REWARD
 from ...usercode.faults import Fault, Raised
 from ...usercode.functions import bundles_of, find_portable
 from ...usercode.hosts import LOAD_SECONDS
+from ...usercode.interpreter import python
 from .calls import checked_reader
 from .observations import ObservationWriter
 from .running import host_tools
@@ -89,10 +90,14 @@ def describe_tool_loop(settings: AgentSettings, turns: TurnSettings) -> ToolLoop
     """Loads the user's code, in a process of its own."""
     environment = settings.environment
     code = Code(
-        tuple(find_portable(tool.function, tool.files, "tool") for tool in settings.tools),
+        tuple(
+            find_portable(python if tool.function == "python" else tool.function, tool.files, "tool")
+            for tool in settings.tools
+        ),
         environment and find_portable(environment.factory, environment.files, "environment"),
         settings.is_dialogue,
         turns.max_observation_tokens,
+        settings.sandbox,
     )
     description = _description_of(code)
     if description.left_open:
