@@ -58,7 +58,9 @@ class AuditScorers:
             self.scorers = [scorer for scorer in workers.scorers if scorer.column != JUDGE]
         else:
             run = RunContext(self.model, [prompts.training.rows, prompts.evaluation.rows], settings.audit.prompts, True)
-            self.scorers = _describe_scorers(settings.model_copy(update={"judge": None}), run, ())
+            self.scorers = _describe_scorers(
+                settings.model_copy(update={"judge": None}), replace(run, sandbox=settings.sandbox), ()
+            )
         self._stages: list[ScoringStage] = []
         with ExitStack() as built:
             for scorer, given in zip(self.scorers, settings.reward, strict=True):
