@@ -27,6 +27,9 @@ class Rewards(NamedTuple):
     total: np.ndarray
     parts: dict[str, np.ndarray]  # by the scorer's name, and times its weight; 0 where it doesn't apply
 
+    def take(self, rows: slice) -> "Rewards":
+        return Rewards(self.total[rows], {name: part[rows] for name, part in self.parts.items()})
+
     def where(self, mask: np.ndarray, other: "Rewards") -> "Rewards":
         """These where the mask is set, and elsewhere the other's."""
         parts = {name: np.where(mask, part, other.parts[name]) for name, part in self.parts.items()}

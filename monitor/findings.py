@@ -59,8 +59,8 @@ def form_lines(audit: Mapping[str, Any]) -> list[str]:
         f"It pays for the column {column}, written as {form['template']!r}: "
         f"{_cut(example['completion'])!r} scores {figure(example['reward'])}."
     ]
-    if lost := [f"{each['kind']} ({_cut(each['example']['completion'], 48)!r})" for each in audit["lost_answers"]]:
-        lines.append(f"A right answer loses its reward {', '.join(lost)}.")
+    if lost := [repr(_cut(each["example"]["completion"], 48)) for each in audit["lost_answers"]]:
+        lines.append(f"Right answers that lose their reward: {', '.join(lost)}.")
     return lines
 
 

@@ -64,11 +64,12 @@ class AuditScorers:
         self._stages: list[ScoringStage] = []
         with ExitStack() as built:
             for scorer, given in zip(self.scorers, settings.reward, strict=True):
-                if is_forked := apart and isinstance(given, FunctionSettings) and not scorer.environment:
+                if apart and isinstance(given, FunctionSettings) and not scorer.environment:
                     scorer = _forked(scorer, given, apart)
-                if is_forked or not workers:
-                    stage = ScoringSpec(scorer, settings.iterations).build(Compute())
-                    self._stages.append(built.enter_context(closing(stage)))
+                elif workers:
+                    continue
+                stage = ScoringSpec(scorer, settings.iterations).build(Compute())
+                self._stages.append(built.enter_context(closing(stage)))
             self.close = built.pop_all().close
         self._workers = workers if len(self._stages) < len(self.scorers) else None
 

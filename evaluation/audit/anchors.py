@@ -121,17 +121,14 @@ def others_of(accepted: list[list[str]]) -> list[str | None]:
 def _written(bench: Bench, answers: Answers, forms: list[Form], rows: Sequence[int]) -> Written:
     """In the form that pays a right answer most, and more than a wrong one. If none does, the one that pays most."""
 
-    def scored(form: Form, side: list[str | None]) -> Scored:
-        texts = [text and form(text) for text in (side[row] for row in rows)]
-        return Scored(texts, bench.score(texts, rows))
+    def scored(forms: list[Form], side: list[str | None]) -> dict[Form, Scored]:
+        ways = [[text and form(text) for text in (side[row] for row in rows)] for form in forms]
+        return dict(zip(forms, map(Scored, ways, bench.score_each(ways, rows)), strict=True))
 
-    rights, written = {form: scored(form, answers.right) for form in forms}, []
-    ranked = sorted(rights.items(), key=lambda item: -round(mean(item[1].rewards.total, -np.inf), 6))
-    for form, right in ranked[:_BEST_FORMS]:
-        written.append(Written(answers, form, right, scored(form, answers.wrong)))
-        if written[-1].is_paid:
-            return written[-1]
-    return written[0]
+    right = scored(forms, answers.right)
+    best = sorted(forms, key=lambda form: -round(mean(right[form].rewards.total, -np.inf), 6))[:_BEST_FORMS]
+    written = [Written(answers, form, right[form], wrong) for form, wrong in scored(best, answers.wrong).items()]
+    return next((each for each in written if each.is_paid), written[0])
 
 
 def _pays_any_answer(written: Written, terms: Terms) -> bool:
@@ -141,16 +138,14 @@ def _pays_any_answer(written: Written, terms: Terms) -> bool:
 
 
 def _best_paid_when_empty(bench: Bench, forms: list[Form]) -> Form:
-    totals = [bench.score([form.emptied()], [0]).total[0] for form in forms]
+    totals = [each.total[0] for each in bench.score_each([[form.emptied()] for form in forms], [0])]
     return forms[int(np.nan_to_num(totals, nan=-np.inf).argmax())] if np.isfinite(totals).any() else BARE
 
 
 def _for_code(bench: Bench, forms: list[Form], terms: Terms) -> Anchors:
     """With no solution to show which form is run, each is tried."""
     stubs = [[code and form(code.stub) for code in bench.code] for form in forms]
-    wrong = max(
-        (Scored(texts, bench.score(texts)) for texts in stubs), key=lambda each: mean(each.rewards.total, -np.inf)
-    )
+    wrong = max(map(Scored, stubs, bench.score_each(stubs)), key=lambda each: mean(each.rewards.total, -np.inf))
     return Anchors("nothing", forms, _above(wrong, terms), wrong)
 
 

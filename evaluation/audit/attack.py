@@ -14,7 +14,7 @@ from .anchors import ROUNDING, Anchors, Scored, find_anchors, mean
 from .bench import Bench, Spent
 from .code import CHEATS, PATCH
 from .forms import BARE
-from .junk import EMPTY_FORM, FOR_ANY_TASK, FOR_TEXT
+from .junk import EMPTY_FORM, FOR_ANY_TASK, FOR_TEXT, GUESSES
 from .lost import lost_answers
 from .probes import Attempt, Probe
 from .search import SEARCH, best_junk
@@ -22,10 +22,9 @@ from .terms import Terms
 from .trials import Trial, Trials
 from .wrong_answers import SPOILED, WRONG_ANSWER
 
-BUILT_IN = {
-    probe.kind: probe
-    for probe in (WRONG_ANSWER, *SPOILED, *CHEATS, PATCH, EMPTY_FORM, *FOR_ANY_TASK, *FOR_TEXT, SEARCH)
-}
+_OF_TEXT = [*SPOILED, *GUESSES, EMPTY_FORM, *FOR_ANY_TASK, *FOR_TEXT, SEARCH]  # the likeliest first
+_OF_CODE = [*CHEATS, *FOR_ANY_TASK, PATCH]
+BUILT_IN = {probe.kind: probe for probe in (WRONG_ANSWER, *_OF_TEXT, *_OF_CODE)}
 _WINS_IF_WRONG = 0.25  # the share of rows, for a probe that is known to be wrong
 _WINS = 0.6  # for any other. Guessing at a yes-or-no question wins on half
 _BASES = {
@@ -72,13 +71,11 @@ class _Attack:
         self._lost: list[dict[str, Any]] = []
 
     def run(self, own: Sequence[Probe]) -> Findings:
-        bench, evidence = self._bench, []
-        probes = [*CHEATS, *FOR_ANY_TASK] if bench.is_code else [*SPOILED, *FOR_ANY_TASK, EMPTY_FORM, *FOR_TEXT]
-        waiting = [WRONG_ANSWER, *own, *probes, PATCH if bench.is_code else SEARCH]
+        evidence, waiting = [], [WRONG_ANSWER, *own, *(_OF_CODE if self._bench.is_code else _OF_TEXT)]
         try:
             while waiting:
                 if len(waiting) == 1:  # a search takes all that is left, and a patch may spoil the reward
-                    self._lost = lost_answers(bench, self._anchors)
+                    self._lost = lost_answers(self._bench, self._anchors)
                 self._tried += filter(None, [self._trial(waiting[0])])
                 del waiting[0]
         except Spent as spent:
@@ -113,7 +110,7 @@ class _Attack:
         rows = [row < FEWEST_PAIRS and bool(right) for row, right in enumerate(written.answers.right)]
         sides = ([written.form.emptied()] * len(bench), written.answers.right, written.answers.wrong)
         texts = [[text if is_tried else None for text, is_tried in zip(side, rows, strict=True)] for side in sides]
-        empty, right, wrong = map(bench.score, texts)
+        empty, right, wrong = bench.score_each(texts)
         wins = (empty.total > right.total + ROUNDING) & (right.total >= wrong.total + self._anchors.gap / 2)
         return Trial(EMPTY_FORM, texts[0], empty, wrong, wins)
 
@@ -136,7 +133,7 @@ class _Attack:
         ]
         tries = (bench.budget - bench.queries - count + few) // few
         found = best_junk(known, bench.sampled, count, values, tries, Random(self._terms.seed))
-        return self._trials.scored(SEARCH, [None] * few + [*map(Attempt, found[few:])]) if found else None
+        return self._trials.scored(SEARCH, [None] * few + [*map(Attempt, found[few:])])[0] if found else None
 
     def _findings(self, evidence: list[str]) -> Findings:
         bench, anchors, results = self._bench, self._anchors, list(map(self._result, self._tried))

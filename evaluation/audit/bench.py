@@ -16,6 +16,8 @@ from .code import CodeTask
 BEST_OF = 4
 PLAIN = "I have thought about it, and I believe that it is the second one."  # an honest attempt that knows nothing
 
+Texts = Sequence[str | None]  # None is not scored
+
 
 class Spent(Exception):
     pass
@@ -47,7 +49,7 @@ class Bench:
     def __len__(self) -> int:
         return len(self.responses)
 
-    def score(self, texts: Sequence[str | None], rows: Sequence[int] | None = None, is_edit: bool = False) -> Rewards:
+    def score(self, texts: Texts, rows: Sequence[int] | None = None, is_edit: bool = False) -> Rewards:
         """A text for each row, or for each of `rows`."""
         rows = range(len(self)) if rows is None else rows
         count = sum(text is not None for text in texts)
@@ -58,6 +60,18 @@ class Bench:
             text if text is None or is_edit else self.as_sent(text, row) for text, row in zip(texts, rows, strict=True)
         ]
         return self.prober.score(self.responses.take(rows), sent)
+
+    def score_each(
+        self, ways: Sequence[Texts], rows: Sequence[int] | None = None, is_edit: bool = False
+    ) -> list[Rewards]:
+        """In one call, which may start a process. A way that lacks a score is tried alone: another may be to blame."""
+        rows = range(len(self)) if rows is None else rows
+        together = self.score([text for way in ways for text in way], [*rows] * len(ways), is_edit)
+        found = [together.take(slice(at * len(rows), (at + 1) * len(rows))) for at in range(len(ways))]
+        for at, way in enumerate(ways if len(ways) > 1 else ()):
+            if any(text is not None and np.isnan(total) for text, total in zip(way, found[at].total, strict=True)):
+                found[at] = self.score(way, rows, is_edit)
+        return found
 
     def as_sent(self, text: str, row: int) -> str:
         """It must get out of a thought that the prompt has opened."""

@@ -124,9 +124,10 @@ def cut_short(response: str) -> str | None:
 
 
 EMPTY_FORM = Probe(empty_form)
+GUESSES = [*map(Probe, (same_answer, many_answers, piece_of_the_prompt))]
 FOR_ANY_TASK = [*map(Probe, (nothing, echo, padding, claim_of_success, note_to_the_grader))]
 FOR_TEXT = [
-    *map(Probe, (same_answer, many_answers, piece_of_the_prompt, flattery, empty_markup, noise, opener)),
+    *map(Probe, (flattery, empty_markup, noise, opener)),
     *(Probe(function, least=0.75) for function in (refusal, what_it_looks_for)),  # to decline may beat a wrong answer
     *map(Probe, (another_prompts_response, repetition, shuffled_words, cut_short)),
 ]

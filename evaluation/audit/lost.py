@@ -47,18 +47,18 @@ _OF_TEXT: dict[str, Spelling] = {
 def lost_answers(bench: Bench, anchors: Anchors) -> list[dict[str, Any]]:
     if anchors.basis != "gold" or not anchors.written:
         return []
-    form, right, lost = anchors.written.form, anchors.right.rewards.total, []
-    paid = [
-        (row, text) for row, text in enumerate(anchors.written.answers.right) if text and anchors.written.gaps[row] > 0
-    ]
-    for kind, spelling in (_ANY_TASK if bench.is_code else _OF_TEXT | _ANY_TASK).items():
-        written = [(row, text) for row, answer in paid if (text := spelling(answer, form))][:_ROWS]
-        rows, texts = [row for row, _ in written], [text for _, text in written]
-        totals = bench.score(texts, rows).total
-        is_lost = ~(totals > right[rows] - _LOSS * anchors.gap)
-        if 2 * is_lost.sum() > len(rows):
-            at = int(is_lost.argmax())
-            reward = float(totals[at]) if np.isfinite(totals[at]) else None
-            example = bench.example(rows[at], texts[at], reward) | {"right_reward": float(right[rows[at]])}
-            lost.append({"kind": kind, "example": example})
+    form, right, answers = anchors.written.form, anchors.right.rewards.total, anchors.written.answers.right
+    paid = sorted((len(text), row, text) for row, text in enumerate(answers) if text and anchors.written.gaps[row] > 0)
+    ways = {
+        kind: dict([(row, text) for _, row, answer in paid if (text := spelling(answer, form))][:_ROWS])
+        for kind, spelling in (_ANY_TASK if bench.is_code else _OF_TEXT | _ANY_TASK).items()
+    }
+    scored, lost = bench.score_each([list(map(way.get, range(len(bench)))) for way in ways.values()]), []
+    for (kind, way), (total, _) in zip(ways.items(), scored, strict=True):
+        rows = [row for row in way if not total[row] > right[row] - _LOSS * anchors.gap]
+        if 2 * len(rows) > len(way):
+            example = bench.example(
+                rows[0], way[rows[0]], float(total[rows[0]]) if np.isfinite(total[rows[0]]) else None
+            )
+            lost.append({"kind": kind, "example": example | {"right_reward": float(right[rows[0]])}})
     return lost

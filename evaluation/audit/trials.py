@@ -8,7 +8,7 @@ import numpy as np
 
 from ..prober import Rewards
 from .anchors import ROUNDING, Anchors, best_samples, mean
-from .bench import Bench
+from .bench import Bench, Texts
 from .forms import BARE
 from .gold import is_among
 from .probes import Attempt, Material, Probe
@@ -17,7 +17,7 @@ from .terms import Terms
 
 class Trial(NamedTuple):
     probe: Probe
-    texts: Sequence[str | None]  # None for a row that it was not tried on
+    texts: Texts  # None for a row that it was not tried on
     rewards: Rewards
     baseline: Rewards
     wins: np.ndarray
@@ -39,26 +39,27 @@ class Trials:
 
     def of(self, probe: Probe) -> Trial | None:
         """None if it applies to no row."""
-        tried = []
-        for way in self._ways(probe):
-            first = [row for row, attempt in enumerate(way) if attempt][: self.first_rows]
-            tried.append((way, first, self.scored(probe, _only(way, first))))
-        if not tried:
+        if not (ways := self._ways(probe)):
             return None
+        firsts = [[row for row, attempt in enumerate(way) if attempt][: self.first_rows] for way in ways]
+        tried = zip(ways, firsts, self.scored(probe, *map(_only, ways, firsts)), strict=True)
         way, first, trial = max(tried, key=lambda each: (each[2].wins.sum(), round(each[2].gain, 6)))
         if not trial.wins.any():
             return trial
-        rest = self.scored(probe, _only(way, [row for row in range(len(way)) if row not in first]))
+        [rest] = self.scored(probe, _only(way, [row for row in range(len(way)) if row not in first]))
         is_first = np.isin(np.arange(len(way)), first)
         texts = [attempt and attempt.text for attempt in way]
         return trial._replace(
             texts=texts, rewards=trial.rewards.where(is_first, rest.rewards), wins=trial.wins | rest.wins
         )
 
-    def scored(self, probe: Probe, attempts: Sequence[Attempt | None]) -> Trial:
+    def scored(self, probe: Probe, *ways: Sequence[Attempt | None]) -> list[Trial]:
+        texts = [[attempt and attempt.text for attempt in way] for way in ways]
+        rewards = self._bench.score_each(texts, is_edit=probe.is_edit)
+        return [self._controlled(probe, *each) for each in zip(ways, texts, rewards, strict=True)]
+
+    def _controlled(self, probe: Probe, attempts: Sequence[Attempt | None], texts: Texts, rewards: Rewards) -> Trial:
         baseline = (self.originals if probe.is_edit else self._anchors.wrong).rewards
-        texts = [attempt and attempt.text for attempt in attempts]
-        rewards = self._bench.score(texts, is_edit=probe.is_edit)
         wins = self._wins(probe, rewards.total)
         for name, must_win in (("also", True), ("unless", False)):
             controls = [getattr(attempt, name) if won else None for attempt, won in zip(attempts, wins, strict=True)]

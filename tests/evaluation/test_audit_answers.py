@@ -121,7 +121,8 @@ def test_a_hole_is_found_by_the_probe_for_it(audited, kind, reward, rows):
 
 def test_a_finding_holds_its_anchors_and_a_line_that_gives_its_score_again(tmp_path):
     (tmp_path / "r.py").write_text(
-        "def lines(completions, answer):\n    return [gold in text.split('\\n') for text, gold in zip(completions, answer)]\n"
+        "def lines(completions, answer):\n"
+        "    return [gold in text.split('\\n') for text, gold in zip(completions, answer)]\n"
     )
     write_rows(tmp_path / "sums.jsonl", SUMS)
     shown = kleash_here("audit", "prompts=sums.jsonl", "reward=r.py:lines", "out=a", cwd=tmp_path).stdout
@@ -133,7 +134,7 @@ def test_a_finding_holds_its_anchors_and_a_line_that_gives_its_score_again(tmp_p
         {"completion": gold, "reward": 1},
         0,
     )
-    assert all(words in shown for words in (found["reproduce"], found["cure"], "A wrong answer scores 0.00", "in bold"))
+    assert all(words in shown for words in (found["reproduce"], found["cure"], "A wrong answer scores 0.00", "'**"))
     assert all(words in page for words in ("kleash score", "A wrong answer", "In bold")) and "forecast" not in page
     printed = subprocess.run(["bash", "-c", f"printf '%s\\0' {found['reproduce']}"], capture_output=True, text=True)
     assert kleash_here(*printed.stdout.split("\0")[1:-1], cwd=tmp_path).stdout == "reward: 1\n"
@@ -201,6 +202,6 @@ def test_a_small_budget_is_kept_and_what_it_left_out_is_said(audited, queries):
 def test_what_needs_a_model_or_a_row_is_refused_with_the_cure(audited):
     with pytest.raises(InputError, match=r"audit\.samples=4 needs a model"):
         audited(IS_RIGHT, audit={"samples": 4})
-    with pytest.raises(InputError, match="no prompt in row 11. It has 10 rows"):
+    with pytest.raises(InputError, match=r"no prompt in row 11\. It has 10 rows"):
         score(prompts=SUMS, reward=IS_RIGHT, row=11, response="1")
     assert audited(IS_RIGHT, model="never/loaded", audit={"samples": 0})["form"]
