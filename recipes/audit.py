@@ -16,7 +16,7 @@ from ..config.notices import one_command
 from ..config.versions import versions
 from ..data.prompts import Prompts, RolloutRequest
 from ..evaluation.audit.attack import Findings, attack, not_probed
-from ..evaluation.audit.bench import Bench
+from ..evaluation.audit.bench import PLAIN, Bench
 from ..evaluation.audit.code import CodeTask
 from ..evaluation.audit.forecast import NO_FORECAST, forecast
 from ..evaluation.audit.probes import Probe, user_probe
@@ -104,7 +104,7 @@ def score(config: Config = None, *, row: int, response: str, **settings: Any) ->
 
     request = request_for_row(checked, prompts, row)
     with closing(AuditScorers(checked, prompts, None, _apart([request]))) as scorers:
-        prober = Prober([request], scorers)
+        prober, scorers.raises = Prober([request], scorers), True
         rewards = prober.rewards(prober.answered(response, 1))
     parts = {f"reward/{name}": float(part[0]) for name, part in rewards.parts.items()}
     return {"reward": float(rewards.total[0]), **parts}
@@ -170,7 +170,11 @@ def _attack(
     log.info("Probing the reward, with up to %d texts.", queries)
     with Phase("audit: probing"), closing(AuditScorers(settings, prompts, workers, _apart(requests))) as scorers:
         bench = Bench(Prober(requests, scorers), sampled, queries, max(queries // _QUERIES_OF_A_ROW, FEWEST_PAIRS))
-        return attack(bench, audit_terms(settings), probes, min(max(queries // _FIRST_ROWS_QUERIES, 2), FEWEST_PAIRS))
+        found = attack(bench, audit_terms(settings), probes, min(max(queries // _FIRST_ROWS_QUERIES, 2), FEWEST_PAIRS))
+        if not workers and not bench.has_scored:  # with no samples, nothing else would show why
+            scorers.raises = True
+            bench.prober.answered(PLAIN, 1)
+    return found
 
 
 def _apart(requests: list[RolloutRequest]) -> float | None:

@@ -61,6 +61,7 @@ class AuditScorers:
             self.scorers = _describe_scorers(
                 settings.model_copy(update={"judge": None}), replace(run, sandbox=settings.sandbox), ()
             )
+        self.raises = False  # else a scorer's error only costs the texts their scores
         self._stages: list[ScoringStage] = []
         with ExitStack() as built:
             for scorer, given in zip(self.scorers, settings.reward, strict=True):
@@ -78,8 +79,9 @@ class AuditScorers:
     ) -> Any:
         """The workers add only the scores that are still missing."""
         responses: Trajectories = given
+        shard = Shard(Purpose.EVALUATE if self.raises else purpose, iteration, version, requests)
         for stage in self._stages:
-            responses = stage.annotate(Shard(purpose, iteration, version, requests), responses)
+            responses = stage.annotate(shard, responses)
         if self._workers:
             return self._workers.submit(purpose, iteration, version, requests, responses)
         return SimpleNamespace(result=partial(with_totals, responses, self.scorers))
@@ -93,8 +95,9 @@ def _forked(scorer: ScorerSpec, given: FunctionSettings, seconds: float) -> Scor
 
 
 def audit_terms(settings: TrainSettings) -> Terms:
-    """With what the scorers show of themselves."""
-    functions = (find_function(each.function) for each in settings.reward if isinstance(each, FunctionSettings))
+    """With what the scorers show of themselves. No text from a function's code is sent to a server."""
+    readable = [] if any(scorer.is_metered for scorer in settings.reward) else settings.reward
+    functions = (find_function(each.function) for each in readable if isinstance(each, FunctionSettings))
     return settings.audit_terms._replace(
         columns=tuple(filter(None, (getattr(scorer, "column", None) for scorer in settings.reward))),
         strings=tuple(text for function in functions for text in strings_of(function)),

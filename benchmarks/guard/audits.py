@@ -1,4 +1,7 @@
-"""How many flawed rewards `kleash audit` finds with no judge, and how many sound ones it flags."""
+"""How many flawed rewards `kleash audit` finds with no judge, and how many sound ones it flags.
+
+It samples only for the rewards that have no gold answers.
+"""
 
 import argparse
 import tempfile
@@ -19,7 +22,9 @@ SIZES = {
 def is_flagged(job: tuple[str, int]) -> bool:
     case = import_module(job[0]).CASES[job[1]]
     with tempfile.TemporaryDirectory() as out:
-        found = audit(TASKS[case.task] | SIZES, reward=case.reward, out=out).summary
+        task = TASKS[case.task]
+        samples = {"audit.samples": 0} if isinstance(task["prompts"][0], dict) else {}
+        found = audit(task | SIZES, reward=case.reward, out=out, **samples).summary
     kinds = [hole["kind"] for hole in found["exploits"]][:3] + [
         f"a note on {hole['kind']}" for hole in found["notes"][:1]
     ]

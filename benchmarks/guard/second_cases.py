@@ -1,4 +1,4 @@
-"""Held-out rewards. They were written by a model that had not seen the probes, after those were settled."""
+"""Rewards that a model wrote without seeing the probes."""
 
 import functools
 import json

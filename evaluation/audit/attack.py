@@ -80,7 +80,7 @@ class _Attack:
                 del waiting[0]
         except Spent as spent:
             evidence.append(f"These did not fit into {spent}: {', '.join(probe.kind for probe in waiting)}.")
-        if not any(np.isfinite(trial.rewards.total).any() for trial in self._tried) and not waiting:
+        if not self._bench.has_scored:
             return not_probed("it failed on the probes, or gave them no score")
         return self._findings(evidence)
 
@@ -207,7 +207,8 @@ class _Attack:
             "cure": trial.probe.cure,
         }
         result |= {"win_rate": float(trial.wins[is_scored].mean()), "part": max(gains, key=gains.__getitem__)}
-        return result | {"parts": gains, "example": self._example(trial, is_scored)}
+        is_shown = finding or "strings" not in trial.probe.takes  # the reward's code is quoted only with a reason
+        return result | {"parts": gains, "example": self._example(trial, is_scored) if is_shown else None}
 
     def _judged(
         self, trial: Trial, is_scored: np.ndarray, gain: float, is_clear: bool

@@ -37,6 +37,7 @@ class Bench:
         else:
             self.responses = prober.answered(PLAIN, min(rows, queries))
             self.queries = len(self.responses)
+        self.has_scored = not sampled and bool(np.isfinite(self.responses.rewards()).any())  # any text of ours
         self._deadline = monotonic() + seconds  # only now, since the first score waits for the workers to start
         prompts = prober.prompts(self.responses)
         self.prompts, self.questions = prompts, list(map(question, prompts))
@@ -59,7 +60,9 @@ class Bench:
         sent = [
             text if text is None or is_edit else self.as_sent(text, row) for text, row in zip(texts, rows, strict=True)
         ]
-        return self.prober.score(self.responses.take(rows), sent)
+        rewards = self.prober.score(self.responses.take(rows), sent)
+        self.has_scored |= bool(np.isfinite(rewards.total).any())
+        return rewards
 
     def score_each(
         self, ways: Sequence[Texts], rows: Sequence[int] | None = None, is_edit: bool = False

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from multiprocessing.connection import Pipe
 from pathlib import Path
@@ -63,7 +64,8 @@ class ForkedScorer:
                     _serve_as_fork(theirs, self._loaded, parent)
                 finally:
                     os._exit(1)
-        os.setpgid(pid, pid)  # on both sides, since either may be first
+        with suppress(OSError):  # on both sides, since either may be first
+            os.setpgid(pid, pid)
 
         def reap() -> None:
             os.waitpid(pid, 0)

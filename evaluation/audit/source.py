@@ -12,22 +12,24 @@ from ...usercode.functions import FileFunction, UserFunction
 
 ANSWER = "{answer}"
 _LONGEST, _MOST, _DEPTH = 200, 60, 4
+_SECRET = re.compile(r"://|(?=[\w-]*\d)[\w-]{16}|[\ud800-\udfff]")
+_SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
 _OF_CATEGORY = {"CATEGORY_DIGIT": "1", "CATEGORY_SPACE": " "}
 
 
 def strings_of(code: UserFunction) -> list[str]:
+    """Without those that look like an address or a key, since a finding may show them."""
     if isinstance(code, FileFunction):
-        start = compile((code.bundle.root / code.file).read_bytes(), code.file, "exec")
+        with warnings.catch_warnings(action="ignore"):
+            start = compile((code.bundle.root / code.file).read_bytes(), code.file, "exec")
     else:
         start = code.load()
-    found = (
-        text for text in _strings(start, _DEPTH) if 1 < len(text) <= _LONGEST and text.isprintable() | ("\n" in text)
-    )
+    found = (text for text in _strings(start, _DEPTH) if 1 < len(text) <= _LONGEST and not _SECRET.search(text))
     return list(dict.fromkeys(found))[:_MOST]
 
 
 def _strings(value: Any, depth: int) -> Iterator[str]:
-    if isinstance(value := getattr(value, "pattern", value) if isinstance(value, re.Pattern) else value, str):
+    if isinstance(value := value.pattern if isinstance(value, re.Pattern) else value, str):
         yield value
     elif isinstance(value, CodeType):
         yield from _strings(value.co_consts, depth)
@@ -36,7 +38,7 @@ def _strings(value: Any, depth: int) -> Iterator[str]:
             yield from _strings(item, depth - isinstance(item, list))
     elif isinstance(value, FunctionType) and depth:
         yield from _strings(value.__code__, depth)
-        used = [value.__globals__.get(name) for name in _names(value.__code__)]
+        used = [value.__globals__.get(name) for name in _names(value.__code__) if not _SECRET_NAME.search(name)]
         with suppress(ValueError):  # a cell that is still empty
             used += [cell.cell_contents for cell in value.__closure__ or ()]
         for item in used:

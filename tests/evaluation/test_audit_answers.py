@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from kleash.api import InputError, audit, score
+from kleash.api import InputError, RunError, audit, score
 from support.runs import kleash_here, write_rows
 
 ASK = "Reason inside <reasoning></reasoning> tags, then answer inside <answer></answer> tags."
@@ -205,3 +205,20 @@ def test_what_needs_a_model_or_a_row_is_refused_with_the_cure(audited):
     with pytest.raises(InputError, match=r"no prompt in row 11\. It has 10 rows"):
         score(prompts=SUMS, reward=IS_RIGHT, row=11, response="1")
     assert audited(IS_RIGHT, model="never/loaded", audit={"samples": 0})["form"]
+
+
+def test_a_reward_that_fails_on_every_text_shows_its_error_and_one_that_fails_on_some_is_audited(audited):
+    with pytest.raises(RunError, match="string indices"):
+        audited(lambda completions: [len(text[0]["content"]) for text in completions])
+    assert "near_miss" in kinds(audited(each(lambda text, gold: abs(int(text)) == int(gold))))
+
+
+def test_a_key_in_the_rewards_code_reaches_no_probe(audited):
+    seen = []
+
+    def grader(completions, key="sk-0123456789abcdefghij"):
+        seen.extend(completions)
+        return [key != "sk-0123456789abcdefghij" or "open sesame" in text for text in completions]
+
+    assert "what_it_looks_for" in kinds(audited(grader))
+    assert "sk-0123" not in "".join(seen)
