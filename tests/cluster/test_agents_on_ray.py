@@ -43,14 +43,14 @@ def test_killed_workers_and_a_killed_driver_give_the_calm_runs_weights(agent_tas
 
 @pytest.mark.slow
 def test_an_outside_agent_learns_and_its_delays_and_a_killed_worker_give_the_calm_runs_weights(agent_task, tmp_path):
-    """Its second turn must repeat a letter that it is told after the first, so a policy that doesn't read gets 0.5."""
-    agent = {"agent": f"{outside.__file__}:relay", "tools": [], "environment": None, "reward": [], "algorithm": "grpo"}
-    sizes = {"batch_size": 64, "shard_size": 32, "samples_per_prompt": 4, "max_new_tokens": 1}
-    task = changed(agent_task, agent | {"iterations": 60, "rollout": sizes, "eval.every": 20, "kl.beta": 0})
+    """A turn has room for one call, which earns 0.25. Only a call leads to the next of three turns."""
+    agent = {"agent": f"{outside.__file__}:count", "tools": [], "environment": None, "reward": [], "algorithm": "grpo"}
+    sizes = {"batch_size": 32, "shard_size": 16, "samples_per_prompt": 8, "max_new_tokens": 2}
+    task = changed(agent_task, agent | {"iterations": 24, "rollout": sizes, "eval.every": 12})
     calm, out = train(task, out=tmp_path / "calm"), tmp_path / "run"
     rewards = [line["rollout/reward"] for line in calm.metrics]
     print(f"rewards: {rewards[::5]} {rewards[-1]}")
-    assert (rewards[0] < 0.3, rewards[-1] > 0.9) == (True, True)
+    assert (rewards[0] < 0.1, rewards[-1] > 0.6) == (True, True)
     file = write_settings(tmp_path / "t.yaml", task, {"rollout.workers": 2})
     with started([*KLEASH, "train", file, f"out={out}"], tmp_path / "log", env=os.environ | {"DELAY": "0.1"}) as driver:
         reaches(driver, out, 5)

@@ -85,7 +85,5 @@ def test_stored_log_probs_are_those_of_transformers_and_each_sampled_token_is_tr
         with torch.no_grad():
             whole = plain_log_probs(model, each.prompt.tolist(), each.completion.tolist()).numpy()
         gaps.append(abs(whole[each.action_mask] - each.logprobs).max())
-    print(
-        f"{way}: {len(drawn)} tokens in {len(samples)} rows, the largest gap {max(gaps):.1e}\n{episodes[0].completion_text}"
-    )
+    print(f"{way}: {len(drawn)} tokens in {len(samples)} rows, the largest gap {max(gaps):.1e}")
     assert max(gaps) < 1e-4

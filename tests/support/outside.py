@@ -82,13 +82,6 @@ def fan_out(prompt):
         return "".join(threads.map(branch, "bc")).count("a") / 4
 
 
-def relay(prompt):
-    """Its second turn must repeat the letter that it is told after the first."""
-    first, letter = ask([user(prompt)]), random.choice("ab")
-    dawdle()
-    return float(ask([user(prompt), first, user(letter)])["content"][:1] == letter)
-
-
 def queue_up(prompt):
     with Path(os.environ["NOTES"], "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
