@@ -99,7 +99,9 @@ class PPOLearner(Learner):
         self.engine.schedule(iteration)
         experience = self.prepare(trajectories)
         steps: list[StepStats] = []
-        masked = np.array([not each.finished for each in trajectories]) if self._ppo.mask_truncated else None
+        # An episode that broke stays in, or breaking it would be a way to escape a low reward.
+        is_cut_off = np.array([not (each.finished or each.is_lost) for each in trajectories])
+        masked = is_cut_off if self._ppo.mask_truncated else None
         minibatches = self._minibatches(iteration, experience, masked)
         self._find_old_logprobs(experience, minibatches)
         for rows in counted(minibatches, len(minibatches)):

@@ -5,6 +5,7 @@ A batch's rounding depends on who is in it. So a run repeats only if timing does
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
@@ -17,6 +18,7 @@ from .sampler import Completion, Request
 log = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 0.1  # a free batch goes once no turn has come for so long
+_STARTS_IN_A_TIMEOUT = 8
 _CACHED_SEQUENCES = 2  # of an episode, such as an agent's and its sub-agent's
 
 
@@ -118,14 +120,20 @@ class Turns:
                 return
             self._changed.clear()
             try:
-                is_free = self._waiting and self.batching == "free"
-                await asyncio.wait_for(self._changed.wait(), _GATHER_SECONDS if is_free else self._patience)
+                await asyncio.wait_for(self._changed.wait(), self._longest_silence())
             except TimeoutError:
                 if self._waiting:  # the silent ones may be waiting for these, as for a lock
                     self._late |= missing if self.batching == "lockstep" else set()
                     return
                 for seat in missing:
                     seat.stop(Ending.TIMEOUT)
+
+    def _longest_silence(self) -> float | None:
+        if self._waiting and self.batching == "free":
+            return _GATHER_SECONDS
+        if self._patience and not any(seat.episode.turns for seat in self._seats):  # all are starting, on few cores
+            return self._patience * math.ceil(len(self._seats) / _STARTS_IN_A_TIMEOUT)
+        return self._patience
 
     def _with_cache(self, turn: Turn) -> Request:
         seat = self._waiting[turn][0]

@@ -52,11 +52,10 @@ class ObservationWriter:
         return self._policy.vocabulary.checked(ids)
 
     def whole(self, messages: list[Message]) -> list[int]:
-        """A conversation that continues no other. What has answered the assistant in it stays text, as above."""
-        first = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+        """A conversation that continues no other. Users' turns and tools' results may quote anything, so stay text."""
         turns = [
-            turn | {"content": self._as_text(turn["content"])} if at > first and turn["role"] != "assistant" else turn
-            for at, turn in enumerate(messages)
+            turn if turn["role"] in ("system", "assistant") else turn | {"content": self._as_text(turn["content"])}
+            for turn in messages
         ]
         opening, *rest = render_chat(self._tokenizer, with_turns(messages, turns), True).split(_SPLIT)
         ids = encode(self._tokenizer, opening, None, add_special_tokens=False)[0]

@@ -14,6 +14,7 @@ from functools import partial
 from ...config.errors import InputError, printable
 from ...config.notices import UNSCORED
 from ...data.conversations import Prompt, as_chat
+from ...data.messages import message_text
 from ...models.text import PolicyTokenizer
 from ...storage.bundles import Bundle
 from ...storage.trajectory import AGENT_REWARD, Ending, EpisodeDetails, Trajectory
@@ -103,8 +104,9 @@ class OutsideAgent:
         await asyncio.gather(*(exchange.answered for exchange in dialogue.exchanges))
         if not error and not all(exchange.is_asked for exchange in dialogue.exchanges):
             episode.ending, error = Ending.LOST, "Its process was killed. Started again, it took another course."
-        last = episode.ending_after(episode.turns[-1]) if episode.turns else Ending.NO_CALL
-        episode.ending = episode.ending or dialogue.limit or last
+        episode.ending = episode.ending or dialogue.limit or _ending(episode)
+        if self._spec.is_scored and isinstance(result, float) and abs(result) > 1:
+            _warn_if_it_is_an_answer(result, dialogue)
         if error or not episode.turns:
             _warn(episode, error)
         return _trajectory(seat, dialogue, result, error)
@@ -134,8 +136,8 @@ class OutsideAgent:
             finally:
                 stopped.cancel()
                 signal_group(fork.pid, signal.SIGKILL)
-                await asyncio.gather(running, return_exceptions=True)
-                fork.end()
+                running.add_done_callback(lambda _: fork.end())  # once its thread has let go of the connection
+                await asyncio.shield(asyncio.gather(running, return_exceptions=True))
         if seat.is_stopped.is_set():
             raise Died
         result, imported = running.result()
@@ -148,6 +150,24 @@ class OutsideAgent:
         if stopped_by:
             return "It went on asking after its last turn. If it needs more, raise rollout.max_turns."
         return fault.traceback if isinstance(fault, Raised) else f"It ended its process {TRIES} times in a row."
+
+
+def _ending(episode: Episode) -> Ending:
+    """By the turns that nothing continues. Which of them came last may depend on timing."""
+    endings = {episode.ending_after(turns[-1]) for turns in episode.sequences()}
+    return next(
+        (ending for ending in (Ending.CONTEXT, Ending.LENGTH, Ending.ANSWER) if ending in endings), Ending.NO_CALL
+    )
+
+
+def _warn_if_it_is_an_answer(number: float, dialogue: Dialogue) -> None:
+    if dialogue.messages and f"{number:.15g}" in message_text(dialogue.messages[-1]):
+        log.warning(
+            "The agent returned %.15g, which the policy had just written. A number is a reward, so the policy may be "
+            "setting its own. If it is the answer, return it as text.",
+            number,
+            extra={"notice": ("a number as the answer",)},
+        )
 
 
 def _warn(episode: Episode, error: str | None) -> None:
@@ -171,6 +191,8 @@ def _trajectory(seat: Seat, dialogue: Dialogue, result: float | str | None, erro
     if not messages or (isinstance(result, str) and result != reply):
         reply = result if isinstance(result, str) else ""
         messages, transcript = [*messages, {"role": "assistant", "content": reply}], f"{transcript}\nanswer: {reply}"
+    elif reply:
+        reply = dialogue.exchanges[-1].unfinished_thought + reply
     details = EpisodeDetails(
         ending=episode.ending,
         turns=len(episode.turns),

@@ -63,6 +63,13 @@ class Exchange:
         return Reply(name, message, not completion.stopped, len(prefix), len(completion.ids))
 
     @property
+    def unfinished_thought(self) -> str:
+        """The tag with which the template opened a thought that the reply never closed; or nothing."""
+        tokenizer, prefix = self.chat.tokenizer, self.turn.request.prefix
+        tag = tokenizer.opened_thought(prefix)
+        return "" if after_thought(tag + tokenizer.written(prefix, self.turn.completion.ids)) else tag
+
+    @property
     def said(self) -> list[Message]:
         return [*self.messages, self.reply.message]
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from numbers import Real
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 from ...usercode.calling import Waiter, call_by_name
@@ -84,21 +85,26 @@ class Program:
         ]
 
     def _run_command(self, command: Command, row: Mapping[str, Any]) -> float | str | None:
-        done = subprocess.run(command.arguments(), input=json.dumps(row, default=str).encode(), capture_output=True)
-        if done.returncode == -signal.SIGKILL:  # as for memory, so another try may help
+        """Its output goes to files: a pipe would stay open for as long as any child that it leaves."""
+        with TemporaryFile("w+", errors="replace") as output, TemporaryFile("w+", errors="replace") as errors:
+            given = json.dumps(row, default=str).encode()
+            status = subprocess.run(command.arguments(), input=given, stdout=output, stderr=errors).returncode
+            for file in (output, errors):
+                file.seek(0)
+            line, error = output.read().strip().rpartition("\n")[2].strip(), errors.read().strip()[-_ERROR_END:]
+        if status == -signal.SIGKILL:  # as for memory, so another try may help
             os._exit(1)
-        if done.returncode:
-            error = done.stderr.decode(errors="replace").strip()[-_ERROR_END:]
-            text = f"{Path(command.words[0]).name} ended with status {done.returncode}. {error}".strip()
+        if status:
+            text = f"{Path(command.words[0]).name} ended with status {status}. {error}".strip()
             raise Raised(text, text, ())
-        return self._result_in(done.stdout.decode(errors="replace").strip().rpartition("\n")[2].strip())
+        return self._result_in(line, row["api_key"])
 
-    def _result_in(self, line: str) -> float | str | None:
-        """Beside a scorer, a bare number is an answer. As a reward, a policy could have it say whatever it liked."""
+    def _result_in(self, line: str, key: str) -> float | str | None:
+        """Beside a scorer, the line may be the policy's own words. So a reward needs the key, which it never sees."""
         with suppress(ValueError, RecursionError):
             value = json.loads(line or "null")
-            if isinstance(value, dict) and value.keys() == {"reward"}:
-                return _checked(value["reward"])
+            if isinstance(value, dict) and value.get("api_key") == key:
+                return _checked(value.get("reward"))
             if isinstance(value, str | None) or (isinstance(value, Real) and not self._is_scored):
                 return _checked(value)
         return line

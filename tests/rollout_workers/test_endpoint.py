@@ -90,6 +90,24 @@ def test_an_edited_history_and_a_branch_are_further_rows_and_each_token_is_train
     assert played.prefixes[3].count(played.tokenizer.eos_token_id) == 3
 
 
+def test_what_is_quoted_to_a_sub_agent_stays_text_and_its_reply_that_is_cut_off_counts_though_it_is_not_the_last(send):
+    played = send(
+        {"messages": [user("a<e><a>b")]}, {"messages": HI}, turns=["12345", "1"], rollout={"max_new_tokens": 4}
+    )
+    assert (played.prefixes[0].count(played.tokenizer.eos_token_id), played.row["ending"]) == (1, "length")
+
+
+def test_a_number_that_the_policy_wrote_and_the_agent_returns_gets_a_warning(run, caplog):
+    def solve(prompt):
+        import importlib
+
+        agent = importlib.import_module("support.outside")
+        return int(agent.ask([agent.user(prompt)])["content"])
+
+    assert run(solve, ["1924"]).row["reward/agent"] == 1924
+    assert "If it is the answer, return it as text" in caplog.text
+
+
 def test_a_retry_gets_the_same_reply_and_no_row_and_asking_again_gets_another(send):
     played = send({"messages": HI}, {"body": {"messages": HI}, "retry": 1}, {"messages": HI}, turns="12")
     assert [reply["choices"][0]["message"]["content"] for reply in played.replies] == ["1", "1", "2"]
@@ -207,7 +225,13 @@ def test_out_of_lockstep_an_episode_goes_on_while_another_waits(model, batching,
 
 @pytest.mark.parametrize(
     ("line", "is_scored", "reward", "reply"),
-    [("0.5", False, 0.5, "0.5"), ("42", True, None, "42"), ('{"reward": 2}', True, 2, None), ('"7"', False, None, "7")],
+    [
+        ("0.5", False, 0.5, None),
+        ("42", True, None, None),
+        ('{"reward": 2}', True, None, None),
+        ('{"reward": 2, "api_key": "@"}', True, 2, None),
+        ('"7"', False, None, "7"),
+    ],
 )
 def test_a_commands_last_line_is_its_result_and_beside_a_scorer_a_number_is_an_answer(
     run, line, is_scored, reward, reply

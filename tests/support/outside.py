@@ -120,5 +120,6 @@ def arguments(prompt, base_url, api_key, model, seed, colour):
 if __name__ == "__main__":
     row = json.load(sys.stdin)
     print("Thinking...")
-    print(ask([user(row["prompt"])])["content"])
+    subprocess.Popen(["sleep", "600"])
+    print(ask([user(row["prompt"])])["content"].replace("@", row["api_key"]))
     sys.exit(row.get("status"))

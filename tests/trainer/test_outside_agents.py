@@ -74,10 +74,12 @@ def test_timing_changes_no_bit_even_if_an_agent_makes_calls_side_by_side(agent_t
 def test_breaking_the_agent_never_pays_and_an_episode_with_no_call_is_left_out(agent_task, tmp_path, caplog):
     prompts = [{"prompt": "b", "how": how} for how in ("picky", "absent")]
     changes = {"prompts": prompts, "rollout.samples_per_prompt": 8, "algorithm": "grpo", "eval.size": 2}
+    changes |= {"ppo.mask_truncated": True, "rollout.max_new_tokens": 24, "ppo.minibatches": 8, "ppo.epochs": 1}
     run = train(with_agent(agent_task, "misbehave", **changes), out=tmp_path, iterations=1)
     rows, line = trajectories(run).to_pydict(), run.metrics[0]
     assert (set(rows["ending"]) >= {"failed"}, rows["reward"]) == (True, [-1] * 8)
     assert (line["rollout/ended/no_call"], line["rollout/unscored"]) == (0.5, 8 + rows["ending"].count("failed"))
+    assert line["ppo/steps"] == 8 - rows["ending"].count("length")  # a failed one is not masked
     assert caplog.text.count("KeyError: 'no such thing'") == caplog.text.count("never called the endpoint") == 1
 
 
