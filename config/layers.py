@@ -130,7 +130,8 @@ class _Layer(NamedTuple):
         if not isinstance(new, Mapping):
             _check_text(new, at)
             return self._anchored(new, anchored) if anchored else new
-        if get_origin(kind) is list and (isinstance(old, list) or _has_an_index(new)):
+        is_indexed = get_origin(kind) in (list, tuple) and _has_an_index(new)
+        if is_indexed or (get_origin(kind) is list and isinstance(old, list)):
             return self._merged_list(old if isinstance(old, list) else [old] if old else [], new, at)
         merged = _without_rivals(old if isinstance(old, dict) else {}, new, sections)
         for dotted, value in new.items():

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from ..config.errors import InputError
 from ..config.functions import is_function
+from ..config.hidden import shown_setting
 from ..config.loading import Config, is_a_runs
 from ..config.train import WorkerSettings
 from ..config.traits import A_COMMAND, A_FUNCTION, A_MODEL, values_with
@@ -58,7 +59,7 @@ def name_code(settings: BaseModel, unused: Collection[str] = ("audit",), level: 
     values = (value for key, value in values_with(settings, A_FUNCTION) if key.partition(".")[0] not in unused)
     if functions := dict.fromkeys(value for value in values if isinstance(value, str) and is_function(value)):
         log.log(level, "Running the code in %s.", ", ".join(functions))
-    if words := [word for _, word in values_with(settings, A_COMMAND) if word]:
+    if words := [shown_setting(key, word) for key, word in values_with(settings, A_COMMAND) if word]:
         log.log(level, "Running %s.", shlex.join(words))
     rollout = getattr(settings, "rollout", None)
     if isinstance(rollout, WorkerSettings) and rollout.engine == "vllm" and rollout.vllm != VllmSettings():
