@@ -1,16 +1,28 @@
 """The settings of an agent: the user's own, or tools and an environment. docs/agents.md explains them."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from .functions import CodeSettings, Function, OptionalFunction, Words, is_function
+from .functions import CodeSettings, OptionalFunction, Words, is_function
+from .hidden import AS_ADDRESS, IS_WHOLE, shown_setting
 from .sections import Auto, CommonSettings, Count, Positive, Section
-from .traits import Fixed
+from .traits import A_COMMAND, Fixed
 
 _KEEPS_ITS_KIND = "A run can't gain or lose its tools, environment or agent, or change its mode. Start a new run."
 
 Batching = Literal["lockstep", "alone", "free"]
+_AS_SERVER = PlainSerializer(lambda place: shown_setting("mcp", list(place) if isinstance(place, tuple) else place))
+
+
+def _check_address(address: str, others: str = "") -> None:
+    """Not on its field, so that the message doesn't show the value."""
+    parts = urlsplit(address)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(f"the server must be an address that starts with http:// or https://{others}")
+    if parts.username or parts.password:
+        raise ValueError("the address may hold no secret before its host")
 
 
 class OutsideAgentSettings(CodeSettings):
@@ -33,20 +45,47 @@ class OutsideAgentSettings(CodeSettings):
 
 
 class ToolSettings(CodeSettings):
-    function: Function  # `file.py:name`; in Python, any callable
+    function: OptionalFunction = None  # `file.py:name`; in Python, any callable
+    mcp: Annotated[str | tuple[str, ...] | None, A_COMMAND, IS_WHOLE, _AS_SERVER, Field(repr=False)] = None
+    """Or the tools of an MCP server: its address, or its command, such as `[python, server.py]`."""
+    per: Literal["worker", "episode"] = "worker"  # who has a command's server to itself; `episode` if it keeps state
 
     @classmethod
     def from_short_form(cls, value: Any) -> dict[str, Any]:
         return {"function": value}
 
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.function) == bool(self.mcp):
+            raise ValueError("it needs exactly one of function and mcp")
+        if isinstance(self.mcp, str):
+            _check_address(self.mcp, ", or a command as a list, such as [python, server.py]")
+        if self.per == "episode" and not isinstance(self.mcp, tuple):
+            raise ValueError("per applies only to an MCP server that kleash starts, from a command")
+        return self
+
 
 class EnvironmentSettings(CodeSettings):
-    factory: Function  # a class or a function that makes an instance, as `file.py:name`
+    factory: OptionalFunction = None  # a class or a function that makes an instance, as `file.py:name`
+    openenv: Annotated[str | None, IS_WHOLE, AS_ADDRESS, Field(repr=False)] = None  # or an OpenEnv server's address
+    invalid_reward: float = -1.0  # for each action that an OpenEnv server refuses, or that hangs or crashes it
     mode: Literal["tools", "dialogue"] = "tools"  # whether its methods are tools, or `step` answers each turn
 
     @classmethod
     def from_short_form(cls, value: Any) -> dict[str, Any]:
         return {"factory": value}
+
+    @classmethod
+    def rivals(cls) -> dict[str, set[str]]:
+        return {"factory": {"files"}, "openenv": {"invalid_reward"}}
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.factory) == bool(self.openenv):
+            raise ValueError("it needs exactly one of factory and openenv")
+        if self.openenv:
+            _check_address(self.openenv)
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -76,11 +115,11 @@ class TurnSettings(Section):
 class AgentSettings(CommonSettings):
     agent: Annotated[OutsideAgentSettings | None, Fixed(bool, _KEEPS_ITS_KIND)] = None
     """Your own agent, which talks to an OpenAI-style endpoint, as `file.py:name`."""
-    tools: Annotated[Tools, Fixed(bool, _KEEPS_ITS_KIND)] = ()  # an agent's tools, each as `file.py:name`
+    tools: Annotated[Tools, Fixed(bool, _KEEPS_ITS_KIND)] = ()  # each as `file.py:name` or `{mcp: …}`
     environment: Annotated[
         EnvironmentSettings | None, Fixed(lambda stored: stored and stored["mode"], _KEEPS_ITS_KIND)
     ] = None
-    """An agent's environment, as `file.py:name`."""
+    """An agent's environment, as `file.py:name` or `{openenv: URL}`."""
 
     @property
     def is_agent(self) -> bool:

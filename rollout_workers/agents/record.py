@@ -8,7 +8,9 @@ from ...data.conversations import Prompt
 from ...data.messages import Message
 from ...storage.trajectory import EpisodeDetails, Trajectory
 from ..episodes import Episode
+from .openenv import OpenEnvEpisode
 from .running import Environment
+from .sessions import Session
 
 if TYPE_CHECKING:
     from .spec import ToolLoopSpec
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 class EpisodeRecord:
     episode: Episode
     environment: Environment | None = None
+    remote: OpenEnvEpisode | None = None
+    sessions: dict[str, Session] = field(default_factory=dict)  # its own MCP servers, by their tools' names
     prompt: Prompt = ""  # as the policy reads it
     opening: str = ""
     messages: list[Message] = field(default_factory=list)  # all that follows the prompt
@@ -58,5 +62,5 @@ class EpisodeRecord:
             restarts=self.environment.restarts if self.environment else None,
             environment=self.copy,
         )
-        scores = {spec.reward: self.reward} if spec.reward else {}
+        scores = {spec.reward: self.remote.reward if self.remote else self.reward} if spec.reward else {}
         return replace(episode.trajectory(episode.request.text, self.transcript), episode=details, scores=scores)

@@ -6,17 +6,21 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...config.agents import AgentSettings, TurnSettings
+from ...config.agents import AgentSettings, ToolSettings, TurnSettings
 from ...config.errors import InputError
 from ...data.conversations import Conversation, Prompt, is_blank, variables_of, with_opening
 from ...models.text import PolicyTokenizer
 from ...storage.bundles import Bundle
 from ...storage.trajectory import ENVIRONMENT_REWARD
+from ...usercode.calling import Waiter
+from ...usercode.commands import Command
 from ...usercode.faults import Fault, Raised
 from ...usercode.functions import bundles_of, find_portable
 from ...usercode.hosts import LOAD_SECONDS
 from .calls import checked_reader
+from .mcp_tools import McpServer
 from .observations import ObservationWriter
+from .openenv import OpenEnv
 from .running import host_tools
 from .tool_loop import ToolLoop
 from .toolbox import Code, Description
@@ -30,17 +34,19 @@ class ToolLoopSpec:
     description: Description
     timeout: float
     concurrency: int
+    servers: tuple[McpServer, ...] = ()
+    openenv: OpenEnv | None = None
     copies_environments: bool = False  # for a reward function that takes them
 
     patience = None  # each call has its own time limit
 
     @property
     def reward(self) -> str | None:
-        return ENVIRONMENT_REWARD if self.description.has_reward else None
+        return ENVIRONMENT_REWARD if self.description.has_reward or self.openenv else None
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        return list(self.code.schemas)
+        return [schema for part in (self.code, *self.servers, self.openenv) if part for schema in part.schemas]
 
     @property
     def tool_names(self) -> list[str]:
@@ -49,11 +55,12 @@ class ToolLoopSpec:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return bundles_of(*self.code.tools, self.code.factory)
+        commands = [server.place for server in self.servers if isinstance(server.place, Command)]
+        return bundles_of(*self.code.tools, self.code.factory) + [each for one in commands for each in one.bundles]
 
     @property
     def fingerprints(self) -> list[str | None]:
-        return [code.fingerprint for code in (*self.code.tools, self.code.factory) if code]
+        return [code.fingerprint for code in (*self.code.tools, *self.servers, self.code.factory, self.openenv) if code]
 
     def with_tools(self, prompt: Prompt, opening: str) -> Prompt:
         """As the policy reads it: with the text that `reset` gave, and the tools."""
@@ -89,8 +96,10 @@ def describe_tool_loop(settings: AgentSettings, turns: TurnSettings) -> ToolLoop
     """Loads the user's code, in a process of its own."""
     environment = settings.environment
     code = Code(
-        tuple(find_portable(tool.function, tool.files, "tool") for tool in settings.tools),
-        environment and find_portable(environment.factory, environment.files, "environment"),
+        tuple(find_portable(tool.function, tool.files, "tool") for tool in settings.tools if not tool.mcp),
+        find_portable(environment.factory, environment.files, "environment")
+        if environment and environment.factory
+        else None,
         settings.is_dialogue,
         turns.max_observation_tokens,
     )
@@ -101,10 +110,23 @@ def describe_tool_loop(settings: AgentSettings, turns: TurnSettings) -> ToolLoop
             "side would share it, and mix up each other's data. Open it inside the function, or in reset."
         )
     code = replace(code, schemas=(*description.functions, *description.methods))
-    spec = ToolLoopSpec(code, description, turns.tool_timeout, turns.tool_concurrency)
+    with closing(Waiter()) as waiter:
+        servers = tuple(waiter.result(_server(tool, turns).described()) for tool in settings.tools if tool.mcp)
+        openenv = None
+        if environment and environment.openenv:
+            limits = environment.invalid_reward, turns.tool_timeout, turns.max_turns
+            openenv = waiter.result(OpenEnv(environment.openenv, settings.is_dialogue, *limits).described())
+    spec = ToolLoopSpec(code, description, turns.tool_timeout, turns.tool_concurrency, servers, openenv)
     if repeated := [name for name, count in Counter(spec.tool_names).items() if count > 1]:
-        raise InputError(f"Two tools are named {repeated[0]}, and the policy calls a tool by its name. Rename one.")
+        raise InputError(
+            f"Two tools are named {repeated[0]}, and the policy calls a tool by its name. Rename one, or leave it out."
+        )
     return spec
+
+
+def _server(tool: ToolSettings, turns: TurnSettings) -> McpServer:
+    place = tool.mcp if isinstance(tool.mcp, str) else Command.of(tool.mcp or (), tool.files, "MCP server")
+    return McpServer(place, tool.per == "worker", turns.tool_timeout)
 
 
 def _description_of(code: Code) -> Description:

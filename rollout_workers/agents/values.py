@@ -68,6 +68,21 @@ def as_text(value: Any) -> str:
     return (json.loads(text) if text.startswith('"') else text).encode(errors="backslashreplace").decode()
 
 
+def tool_schema(name: str, description: str | None, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a server's tool, in the form that chat templates read."""
+    function = {"name": name, "description": description or "", "parameters": {"properties": {}, **parameters}}
+    return {"type": "function", "function": function}
+
+
+def content_text(result: Mapping[str, Any]) -> str:
+    """Of an MCP tool's result. A part that has no text, such as an image, is only named."""
+
+    def text(part: Mapping[str, Any]) -> str:
+        return (part.get("resource") or part).get("text", part.get("uri") or f"[{part.get('type')}, not shown]")
+
+    return as_text("\n".join(map(text, result["content"])) or result.get("structured_content") or "")
+
+
 def _as_data(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
