@@ -46,7 +46,7 @@ class OpenEnv:
 
     @property
     def fingerprint(self) -> str:
-        return f"sha256:{hashlib.sha256(shown_address(self.url).encode()).hexdigest()}"
+        return f"sha256:{hashlib.sha256(repr((shown_address(self.url), self.invalid_reward)).encode()).hexdigest()}"
 
     def address(self, path: str) -> str:
         parts = urlsplit(self.url)
