@@ -31,8 +31,12 @@ _ALLOW = (
 )
 
 
-def refusal(cause: str, cure: str = _ALLOW) -> InputError:
-    return InputError(
+class NoSandboxError(InputError):
+    """It stops the run even from inside a tool, whose other errors only the policy reads."""
+
+
+def refusal(cause: str, cure: str = _ALLOW) -> NoSandboxError:
+    return NoSandboxError(
         f"A model's code runs in a sandbox, and none starts on {socket.gethostname()}: {cause.rstrip('.')}. {cure} "
         "If the machine is itself disposable, set sandbox=none (outside a run, KLEASH_SANDBOX=none)."
     )
@@ -51,10 +55,11 @@ def command(packages: Sequence[Path]) -> list[str]:
     for folder in (FOLDER, "/dev/shm"):
         words += ["--perms", "1777", "--size", str(_FOLDER_BYTES), "--tmpfs", folder]
     system = [*map(Path, _SYSTEM), PYTHON, *(Path(sys.base_prefix, name) for name in ("lib", "lib64"))]
+    sites = {site.resolve() for site in (*packages_folders(), *Path("/usr").glob("lib*/python3*/*-packages"))}
     hidden = [
         shown / site.relative_to(shown.resolve())
         for shown in dict.fromkeys(system)
-        for site in map(Path.resolve, packages_folders())
+        for site in sorted(sites)
         if site.is_relative_to(shown.resolve())
     ]
     words += _shown(system) + [word for site in hidden for word in ("--tmpfs", str(site))] + _shown(packages)

@@ -33,7 +33,8 @@ def _limit(seconds: float, is_boxed: bool, user: int | None) -> None:
         limits[resource.RLIMIT_NPROC] = PROCESSES
     for kind, most in limits.items():
         hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
+        most = most if hard < 0 else min(most, hard)
+        resource.setrlimit(kind, (most, most))
     signal.alarm(int(min(seconds, 1e6)) + 5)  # in case its watcher is killed
 
 
