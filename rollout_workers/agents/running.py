@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...config.errors import RunError
+from ...usercode.bubblewrap import NoSandboxError
 from ...usercode.faults import TRIES, Died, Fault, Raised, TimedOut, retried
 from ...usercode.hosts import ForkingCodeHost
 from ...usercode.processes import Fork
@@ -26,6 +27,8 @@ class Failure(NamedTuple):
     @staticmethod
     def of(fault: Fault) -> "Failure":
         if isinstance(fault, Raised):
+            if isinstance(fault.refusal, NoSandboxError):
+                raise fault.refusal
             return Failure(fault.message)
         return Failure("The tool crashed." if isinstance(fault, Died) else f"The tool {fault}")
 
