@@ -3,16 +3,18 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from .functions import CodeSettings, OptionalFunction, Words, is_function
+from .functions import CodeSettings, OptionalFunction, Words, checked_function, is_function, stored_function
 from .hidden import AS_ADDRESS, IS_WHOLE, shown_setting
 from .sections import Auto, CommonSettings, Count, Positive, Section
-from .traits import A_COMMAND, Fixed
+from .traits import A_COMMAND, A_FUNCTION, Fixed
 
 _KEEPS_ITS_KIND = "A run can't gain or lose its tools, environment or agent, or change its mode. Start a new run."
 
 Batching = Literal["lockstep", "alone", "free"]
+_IS_A_TOOL = AfterValidator(lambda value: value and checked_function(value, "python"))
+Tool = Annotated[Any, _IS_A_TOOL, PlainSerializer(stored_function), A_FUNCTION]
 _AS_SERVER = PlainSerializer(lambda place: shown_setting("mcp", list(place) if isinstance(place, tuple) else place))
 
 
@@ -45,7 +47,7 @@ class OutsideAgentSettings(CodeSettings):
 
 
 class ToolSettings(CodeSettings):
-    function: OptionalFunction = None  # `file.py:name`; in Python, any callable
+    function: Tool = None  # `file.py:name`, or `python` for an interpreter; in Python, any callable
     mcp: Annotated[str | tuple[str, ...] | None, A_COMMAND, IS_WHOLE, _AS_SERVER, Field(repr=False)] = None
     """Or the tools of an MCP server: its address, or its command, such as `[python, server.py]`."""
     per: Literal["worker", "episode"] = "worker"  # who has a command's server to itself; `episode` if it keeps state

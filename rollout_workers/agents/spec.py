@@ -17,6 +17,7 @@ from ...usercode.commands import Command
 from ...usercode.faults import Fault, Raised
 from ...usercode.functions import bundles_of, find_portable
 from ...usercode.hosts import LOAD_SECONDS
+from ...usercode.interpreter import python
 from .calls import checked_reader
 from .mcp_tools import McpServer
 from .observations import ObservationWriter
@@ -94,14 +95,15 @@ class ToolLoopSpec:
 
 def describe_tool_loop(settings: AgentSettings, turns: TurnSettings) -> ToolLoopSpec:
     """Loads the user's code, in a process of its own."""
-    environment = settings.environment
+    environment, functions = settings.environment, [tool for tool in settings.tools if not tool.mcp]
     code = Code(
-        tuple(find_portable(tool.function, tool.files, "tool") for tool in settings.tools if not tool.mcp),
+        tuple(find_portable(python if t.function == "python" else t.function, t.files, "tool") for t in functions),
         find_portable(environment.factory, environment.files, "environment")
         if environment and environment.factory
         else None,
         settings.is_dialogue,
         turns.max_observation_tokens,
+        settings.sandbox,
     )
     description = _description_of(code)
     if description.left_open:

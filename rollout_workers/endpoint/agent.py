@@ -23,6 +23,7 @@ from ...usercode.commands import Command
 from ...usercode.faults import TRIES, Died, Fault, Raised
 from ...usercode.functions import UserFunction, bundles_of
 from ...usercode.hosts import LOAD_SECONDS, ForkingCodeHost
+from ...usercode.sandbox import VARIABLE
 from ..episodes import Episode
 from ..turns import Seat
 from .chat_api import MODEL
@@ -42,6 +43,7 @@ class OutsideAgentSpec:
     patience: float
     is_scored: bool  # the run has a reward beside the agent's own
     today: date
+    sandbox: str  # for `run_code`
 
     reward = AGENT_REWARD
 
@@ -75,7 +77,7 @@ class OutsideAgentSpec:
             program, variables = partial(Program, self.code, self.is_scored), variables_for(endpoint.url, "none")
             with (
                 ThreadPoolExecutor(_MOST_EPISODES) as threads,
-                closing(ForkingCodeHost(program, "agent", variables)) as host,
+                closing(ForkingCodeHost(program, "agent", variables | {VARIABLE: self.sandbox})) as host,
             ):
                 yield OutsideAgent(self, Chat(tokenizer, self.today), endpoint, host, threads)
 
