@@ -22,7 +22,7 @@ _SECONDS = 1800
 
 def require_gym() -> None:
     if not find_spec("reasoning_gym"):
-        raise InputError("This needs the reasoning-gym package: pip install 'kleash[gym]'")
+        raise InputError("This needs the reasoning-gym package: pip install reasoning-gym")
 
 
 def read_gym(name: str, options: dict[str, Any]) -> Rows:
