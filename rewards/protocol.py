@@ -20,8 +20,8 @@ class ScoringBatch:
     prompt_indices: Sequence[int]
     iteration: int = 0
     iterations: int = 0
-    prompt_ids: Sequence[list[int]] = ()
-    # Only an agent's episodes have these. Their `completions` are transcripts.
+    prompt_ids: Sequence[list[int]] = ()  # none for a user's own agent, whose answer need not follow any
+    # Only an agent's episodes have these. Their `completions` are transcripts, or the answers of a user's own.
     messages: Sequence[list[Message]] = ()  # all that follows the prompt
     replies: Sequence[str] = ()  # the policy's last turn, unless that was a call
     environments: Sequence[bytes | None] = ()  # snapshots

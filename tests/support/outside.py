@@ -82,13 +82,6 @@ def fan_out(prompt):
         return "".join(threads.map(branch, "bc")).count("a") / 4
 
 
-def relay(prompt):
-    """Its second turn must repeat the letter that it is told after the first."""
-    first, letter = ask([user(prompt)]), random.choice("ab")
-    dawdle()
-    return float(ask([user(prompt), first, user(letter)])["content"][:1] == letter)
-
-
 def queue_up(prompt):
     with Path(os.environ["NOTES"], "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -127,5 +120,6 @@ def arguments(prompt, base_url, api_key, model, seed, colour):
 if __name__ == "__main__":
     row = json.load(sys.stdin)
     print("Thinking...")
-    print(ask([user(row["prompt"])])["content"])
+    subprocess.Popen(["sleep", "600"])
+    print(ask([user(row["prompt"])])["content"].replace("@", row["api_key"]))
     sys.exit(row.get("status"))
