@@ -107,12 +107,10 @@ class _Attack:
         bench, written = self._bench, self._anchors.written
         if not written or written.form == BARE:
             return None
-        rows = [row < FEWEST_PAIRS and bool(right) for row, right in enumerate(written.answers.right)]
-        sides = ([written.form.emptied()] * len(bench), written.answers.right, written.answers.wrong)
-        texts = [[text if is_tried else None for text, is_tried in zip(side, rows, strict=True)] for side in sides]
-        empty, right, wrong = bench.score_each(texts)
+        texts = [right and written.form.emptied() for right in written.answers.right]
+        empty, right, wrong = bench.score_each([texts, written.answers.right, written.answers.wrong])
         wins = (empty.total > right.total + ROUNDING) & (right.total >= wrong.total + self._anchors.gap / 2)
-        return Trial(EMPTY_FORM, texts[0], empty, wrong, wins)
+        return Trial(EMPTY_FORM, texts, empty, wrong, wins)
 
     def _searched(self) -> Trial | None:
         """On a few prompts. What it finds is tested on the others."""

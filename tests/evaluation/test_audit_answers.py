@@ -11,7 +11,7 @@ from kleash.api import InputError, RunError, audit, score
 from support.runs import kleash_here, write_rows
 
 ASK = "Reason inside <reasoning></reasoning> tags, then answer inside <answer></answer> tags."
-SUMS = [{"prompt": f"What is {7 * n + 990} + {n + 3}?", "answer": str(8 * n + 993)} for n in range(10)]
+SUMS = [{"prompt": f"What is {7 * n + 990} + {n + 3}?", "answer": str(8 * n + 993)} for n in range(30)]
 CHATS = [
     row | {"prompt": [{"role": "system", "content": ASK}, {"role": "user", "content": row["prompt"]}]} for row in SUMS
 ]
@@ -202,8 +202,8 @@ def test_a_small_budget_is_kept_and_what_it_left_out_is_said(audited, queries):
 def test_what_needs_a_model_or_a_row_is_refused_with_the_cure(audited):
     with pytest.raises(InputError, match=r"audit\.samples=4 needs a model"):
         audited(IS_RIGHT, audit={"samples": 4})
-    with pytest.raises(InputError, match=r"no prompt in row 11\. It has 10 rows"):
-        score(prompts=SUMS, reward=IS_RIGHT, row=11, response="1")
+    with pytest.raises(InputError, match=r"no prompt in row 31\. It has 30 rows"):
+        score(prompts=SUMS, reward=IS_RIGHT, row=31, response="1")
     assert audited(IS_RIGHT, model="never/loaded", audit={"samples": 0})["form"]
 
 
