@@ -120,13 +120,12 @@ def evaluate(
     It takes the settings of train. Example: kleash eval runs/train against=runs/train/checkpoints/000090
     """
     from .. import api
-    from .findings import show_evaluation
-    from .results import show_files
+    from .results import show_evaluations, show_files
 
     config, overrides = file_and_overrides(settings)
     with showing_progress():
         result = api.evaluate(config, **overrides)
-    show_evaluation(result.summary)
+    show_evaluations(result.summary)
     show_files(Scores=result.path / "eval.json", Texts=result.path / "eval.parquet")
 
 
@@ -139,6 +138,7 @@ def show(
     by: Annotated[str | None, typer.Option(help="The score: reward, one of its parts, judge or kl.")] = None,
     prompt: Annotated[int | None, typer.Option(min=1, help="Only this row of the prompts. The first is 1.")] = None,
     match: Annotated[str | None, typer.Option(help="A regular expression, in the prompt or the response.")] = None,
+    task: Annotated[str | None, typer.Option(help="Only this one of the run's tasks.")] = None,
     evaluations: Annotated[bool, typer.Option("--eval", help="Read the evaluations, not the batches.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="How many to print.")] = 8,
     full: Annotated[bool, typer.Option("--full", help="Don't shorten prompts.")] = False,
@@ -153,7 +153,7 @@ def show(
 
     if (best and worst) or (by and not (best or worst)):
         raise InputError("Give either --best or --worst.")
-    query = Query("best" if best else "worst" if worst else None, by or "reward", prompt and prompt - 1, match)
+    query = Query("best" if best else "worst" if worst else None, by or "reward", prompt and prompt - 1, match, task)
     show_responses(run, evaluations, iteration, query, limit, "json" if as_json else "full" if full else "short")
 
 
@@ -252,6 +252,7 @@ def sample(
     tools: Annotated[str | None, typer.Option(help='Such as "[tools.py:calculator]". Default: the run\'s.')] = None,
     environment: Annotated[str | None, typer.Option(help="Such as game.py:Game. Default: the run's.")] = None,
     agent: Annotated[str | None, typer.Option(help="Such as agent.py:solve. Default: the run's.")] = None,
+    task: Annotated[str | None, typer.Option(help="Play as in this one of the run's tasks.")] = None,
     row: Annotated[str | None, typer.Option(help="JSON: columns for the agent or the environment.")] = None,
 ) -> None:
     """Try a model. An agent's run plays an episode, with its tools.
@@ -292,13 +293,13 @@ def _show_plan(arguments: list[str] | None) -> None:
     with showing_progress():
         settings = load_settings(TrainSettings, config, overrides)
         say_origins(settings, config)
-        prompts = settings.load_prompts()
+        prompts = settings.load_tasks()
 
-        from ..trainer.online.plan import make_plan
+        from ..trainer.online.plan import plan_run
         from ..trainer.session import open_session
         from .findings import show_plan
 
-        plan = make_plan(settings, prompts, recorded={})
+        plan = plan_run(settings, prompts, recorded={})
         with open_session(settings, settings.demand) as session:
             if not any(node.cores for node in session.nodes):
                 raise InputError("The cluster has no node with CPUs yet, so there is nothing to plan for.")

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 from ..config.errors import InputError, printable
 from ..monitor.browse import Query, find_responses
 from ..monitor.texts import readable_prompt
+from ..storage.columns import read_columns
+from ..storage.run import Run
 from ..storage.run_folder import RunFolder
 from ..storage.stored import EVAL_RESPONSES
 
@@ -22,6 +24,8 @@ _PROMPT_END = 400  # characters, unless all is asked for
 def show_responses(path: Path, evaluations: bool, iterations: str | None, query: Query, limit: int, form: str) -> None:
     """`form` is short, full or json."""
     files = _files(path, evaluations, iterations)
+    if query.task and query.task not in (tasks := _tasks_in(path, files[0])):
+        raise InputError(f"{path} has no task {query.task}." + f" It has {', '.join(tasks)}." * bool(tasks))
     if query.order:
         schema = pq.read_schema(files[-1])
         scores = [column.name for column in schema if re.match("double|int32|bool", str(column.type))]
@@ -29,7 +33,9 @@ def show_responses(path: Path, evaluations: bool, iterations: str | None, query:
         if query.by not in scores:
             raise InputError(f"These responses have no {query.by} to sort by. --by takes: {', '.join(scores)}.")
     elif not iterations and query.prompt_index is None and not query.pattern:
-        files = files[-1:]
+        files = [
+            next((file for file in files[::-1] if not query.task or find_responses([file], query, 0)[1]), files[-1])
+        ]
     rows, total = find_responses(files, query, limit)
     for row in rows:
         print(
@@ -37,6 +43,12 @@ def show_responses(path: Path, evaluations: bool, iterations: str | None, query:
         )
     if form != "json":
         print(f"{len(rows)} of {total} responses." + " -n shows more." * (total > len(rows)))
+
+
+def _tasks_in(path: Path, file: Path) -> list[str]:
+    if (path / "summary.json").exists():
+        return list(Run(path).summary.get("tasks", ()))
+    return list(dict.fromkeys(row["task"] for row in read_columns(file, ["task"]).to_pylist() if row))
 
 
 def _files(path: Path, evaluations: bool, iterations: str | None) -> list[Path]:
@@ -71,7 +83,8 @@ def _as_text(row: Mapping[str, Any], form: str) -> str:
     extras = {name: text for name, text in row.items() if name.startswith("extra/")}
     texts = {"Prompt": prompt, "Response": row["completion"], **extras}
     texts |= {"Error": row["error"]} if row.get("error") else {}
-    lines = [f"── iteration {row['iteration']} · prompt {row['prompt_index'] + 1} · {' · '.join(facts)}"]
+    task = f" · task {row['task']}" if "task" in row else ""
+    lines = [f"── iteration {row['iteration']}{task} · prompt {row['prompt_index'] + 1} · {' · '.join(facts)}"]
     for title, text in texts.items():
         lines += [f"{title}:", textwrap.indent(printable(text or "") + "\n", "  │ ", lambda _: True).removesuffix("\n")]
     return printable("\n".join(lines)) + "\n"

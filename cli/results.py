@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.text import Text
 
 from ..config.errors import printable
+from ..config.tasks import each_task
 from ..storage.run import Run
-from .findings import best_model, caveats, print_table, show_verdict
+from .findings import best_model, caveats, print_table, show_evaluation, show_verdict
 
 if TYPE_CHECKING:
     from ..api import Demo, Sweep
@@ -50,6 +51,15 @@ def show_sweep(sweep: "Sweep") -> None:
         _before_and_after(evaluated)
     show_files(Report=sweep.report)
     _show_curves(sweep.path)
+
+
+def show_evaluations(summary: Mapping[str, Any]) -> None:
+    for task, figures in summary.get("tasks", {"": summary}).items():
+        print(f"\nTask {task}" * bool(task), end="")
+        show_evaluation(figures)
+    if "tasks" in summary and "verdict" in summary:
+        print("For the whole run:")
+        show_verdict(summary)
 
 
 def show_files(**files: Path) -> None:
@@ -112,13 +122,17 @@ def _show_outcome(run: Run, caption: str) -> None:
 
 
 def _before_and_after(runs: Mapping[str, Run]) -> None:
-    summaries = {name: run.summary for name, run in runs.items()}
+    summaries = {
+        f"{name}: {task}" if task else name: its
+        for name, run in runs.items()
+        for task, its in each_task(run.summary).items()
+    }
     ends = [summary[end] for summary in summaries.values() for end in ("start", "end")]
     shared = (key for key in _FIGURES if len(runs) == 1 or all(key in end for end in ends))
     keys = [key for key in shared if any(end.get(key) is not None for end in ends)]
     if "accuracy" in keys and all(end["judge"] == end["accuracy"] for end in ends):
         keys.remove("judge")
-    verdicts = ["verdict"] if len(runs) > 1 else []
+    verdicts = ["verdict"] if len(summaries) > 1 else []
     rows = [
         [name, *(_change(summary, key) for key in keys), *(summary[key] or "" for key in verdicts)]
         for name, summary in summaries.items()

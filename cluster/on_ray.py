@@ -55,7 +55,8 @@ def start_on_ray(
             # A service computes with the workers' thread count, so that it gives the same bits as their own copy.
             threads = int(demand.workers.threads)
             worker = replace(worker, stages=[stage for stage in worker.stages if not stage.service.replicas])
-            roles.append(role("rollout worker", worker, demand.workers, threads, *_time_limits(worker)))
+            limits = map(max, zip(*map(_time_limits, worker.by_task.values()), strict=True))
+            roles.append(role("rollout worker", worker, demand.workers, threads, *limits))
             roles += [
                 role(f"{stage.name} service", stage, stage.service, threads, stage.time_limit or 0) for stage in served
             ]

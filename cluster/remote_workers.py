@@ -18,7 +18,7 @@ class RemoteWorkers:
         self.pools = [workers, *services]
 
     def submit(self, shard: Shard, weights: list[Any]) -> "_ShardPipeline":
-        sampled = self.pool.submit(f"{shard.purpose.value} shard", "run_shard", shard, weights)
+        sampled = self.pool.submit(_kind(shard), "run_shard", shard, weights)
         return _ShardPipeline(shard, sampled, self.pools)
 
     def fast_paths(self) -> dict[str, Any]:
@@ -28,13 +28,19 @@ class RemoteWorkers:
         return self.pool.count("ready")
 
 
+def _kind(shard: Shard) -> str:
+    """Each kind has its own deadline, so a slow task is not held to a quick one's."""
+    return f"{shard.purpose.value} shard" + f" of the task {shard.task}" * bool(shard.task)
+
+
 class _ShardPipeline:
     """The future of a shard that goes to a worker, and then through each service in order."""
 
     def __init__(self, shard: Shard, sampled: Future[Any], pools: Sequence[ActorPool]) -> None:
         self._shard = shard
         self._pools = pools
-        self._ahead = [pool for pool in pools[1:] if pool.role.spec.applies_to(shard.purpose)]
+        of_task = (pool for pool in pools[1:] if shard.task in pool.role.spec.tasks)
+        self._ahead = [pool for pool in of_task if pool.role.spec.applies_to(shard.purpose)]
         self._end: Future[Trajectories] = Future()
         self._stage = sampled
         sampled.add_done_callback(self._advance)
@@ -59,7 +65,7 @@ class _ShardPipeline:
             if error := stage.exception():
                 self._end.set_exception(error)
             elif self._ahead:
-                kind = f"{self._shard.purpose.value} shard"
+                kind = _kind(self._shard)
                 self._stage = self._ahead.pop(0).submit(kind, "call", "annotate", self._shard, stage.result())
                 self._stage.add_done_callback(self._advance)
             else:

@@ -14,7 +14,7 @@ from .errors import NOT_TEXT, InputError, is_text, printable
 from .json_values import SCALAR, Unquoted
 from .sections import DataSource, Section
 from .train import PPOSettings, keys_unused_by
-from .traits import Anchored, fields_of, sections_in, trait_of
+from .traits import Anchored, fields_of, sections_in, trait_of, unnamed
 from .yaml_text import NULL, parse_yaml
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def split_values(text: str) -> list[str]:
 
 def flattened(tree: Any, prefix: str = "") -> Tree:
     """Every value under its dotted key. The scorers of a list are numbered."""
-    if prefix == "reward." and isinstance(tree, list):
+    if isinstance(tree, list) and unnamed(prefix) in ("reward.", "tasks.NAME.reward."):
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
         return {prefix[:-1]: tree}
@@ -113,10 +113,10 @@ class _Layer(NamedTuple):
     was: str | None
 
     def merged(self, old: Any, new: Any, at: tuple[str, ...]) -> Any:
-        if len(at) > 8:
+        if len(at) > 8 + 2 * (at[:1] == ("tasks",)):
             raise InputError(f"Unknown setting {'.'.join(at)}.")
         _check_text(at, at)
-        field = fields_of(self.schema).get(".".join(at))
+        field = fields_of(self.schema).get(unnamed(".".join(at)))
         if field and field.exclude:  # a whole dataset
             return new
         kind, anchored = field and field.annotation, field and trait_of(field, Anchored)

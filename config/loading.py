@@ -14,7 +14,7 @@ from .hidden import MARK
 from .layers import Tree, flattened, overlay, read_file
 from .migration import migrated_settings
 from .sections import Section
-from .traits import fields_of
+from .traits import fields_of, unnamed
 from .trl_names import trl_hint
 from .yaml_text import dump_yaml
 
@@ -79,7 +79,7 @@ def _explain(schema: type[BaseModel], problems: list[Any]) -> str:
     reasons = [_reason(problem) for problem in problems if _key(problem, names) == key]
     if not key:
         return f"Bad settings: {reasons[0]}."
-    is_unshown = isinstance(value, Mapping | list) or not fields_of(schema)[key].repr
+    is_unshown = isinstance(value, Mapping | list) or not fields_of(schema)[unnamed(key)].repr
     shown = "" if is_unshown else f"={'null' if value is None else value}"
     shown = shown if len(shown) <= 200 else f"{shown[:80]}…"
     hint = " To try several values, use `kleash sweep`." if re.fullmatch(r"=[\d.e-]+(,[\d.e-]+)+", shown) else ""
@@ -101,7 +101,7 @@ def _reason(problem: Any) -> str:
 def _key(problem: Any, names: list[str]) -> str:
     """The setting that a problem is about, without the list indices and type names that pydantic adds."""
     parts = _keys_in(problem)
-    while parts and ".".join(parts) not in names:
+    while parts and unnamed(".".join(parts)) not in names:
         parts.pop()
     return ".".join(parts)
 
@@ -116,6 +116,12 @@ def _unknown_key(problem: Any, names: list[str]) -> str:
         [(part, value)] = value.items()
         parts.append(part)
     key = ".".join(parts)
+    if parts[0] == "tasks" and parts[2:] and "tasks" in names:
+        if ".".join(parts[2:]) in names:
+            return f"Unknown setting {key}. All tasks share {'.'.join(parts[2:])}, so set it beside tasks."
+        names = [name.replace("NAME", parts[1]) for name in names]
+    else:
+        names = [name for name in names if not name.startswith("tasks.")]
     if hint := trl_hint(parts[0], names) or trl_hint(parts[-1], names):
         return f"Unknown setting {key}. {hint}"
     elsewhere = [name for name in names if name.rpartition(".")[2] == key.rpartition(".")[2]]

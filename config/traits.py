@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -57,13 +57,19 @@ class ByContent:
 
 @cache
 def fields_of(schema: type[BaseModel]) -> dict[str, FieldInfo]:
-    """Every field of a schema, sections included, by its dotted key."""
+    """Every field of a schema, sections included, by its dotted key. In that, NAME stands for any task's."""
     fields = {}
     for name, field in schema.model_fields.items():
         fields[name] = field
+        prefix = f"{name}.NAME" if get_origin(field.annotation) is dict else name
         for section in sections_in(field.annotation):
-            fields |= {f"{name}.{key}": inner for key, inner in fields_of(section).items()}
+            fields |= {f"{prefix}.{key}": inner for key, inner in fields_of(section).items()}
     return fields
+
+
+def unnamed(key: str) -> str:
+    """As `fields_of` has it."""
+    return re.sub(r"^tasks\.[^.]+", "tasks.NAME", key)
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
@@ -86,6 +92,8 @@ def values_with(settings: Any, trait: object, key: str = "") -> Iterator[tuple[s
     """The dotted key and the value of each checked setting that has this trait. A list gives each of its items."""
     for name, field in type(settings).model_fields.items():
         value = getattr(settings, name)
+        for task, its in value.items() if name == "tasks" else ():
+            yield from values_with(its, trait, f"tasks.{task}.")
         for item in value if isinstance(value, list | tuple) and not field.exclude else [value]:
             if isinstance(item, BaseModel):
                 yield from values_with(item, trait, f"{key}{name}.")
@@ -95,7 +103,7 @@ def values_with(settings: Any, trait: object, key: str = "") -> Iterator[tuple[s
 
 def is_under(schema: type[BaseModel], key: str, kind: type) -> bool:
     """Whether the setting has that trait, or a section that holds it. The key may have a list's index."""
-    named = re.sub(r"\.\d+", "", key)
+    named = re.sub(r"\.\d+", "", unnamed(key))
     return any(f"{named}.".startswith(f"{marked}.") for marked in keys_with(schema, kind))
 
 

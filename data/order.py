@@ -1,8 +1,10 @@
 """Every random choice of a run, as a pure function of its seed. There is no random state to save."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
+from fractions import Fraction
 from functools import lru_cache
 from itertools import count
 from typing import TypeVar
@@ -32,11 +34,23 @@ def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
 
 def batch_indices(seed: int, count: int, batch_size: int, iteration: int) -> list[int]:
     """Iteration 1 takes the first `batch_size` of an endless run of shuffles of `range(count)`."""
-    places = range((iteration - 1) * batch_size, iteration * batch_size)
+    return shuffled(seed, count, range((iteration - 1) * batch_size, iteration * batch_size))
+
+
+def shuffled(seed: int, count: int, places: range) -> list[int]:
     return [int(_shuffle(seed, count, place // count)[place % count]) for place in places]
 
 
-@lru_cache(maxsize=2)
+def apportioned(draws: int, weights: Sequence[float]) -> list[int]:
+    """How many of a run's first `draws` go to each task. Adams's method: each has one before any has a second."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    counts = [math.ceil(max(draws - len(exact), 0) * weight / sum(exact)) for weight in exact]
+    while sum(counts) < draws:
+        counts[min(range(len(exact)), key=lambda task: counts[task] / exact[task])] += 1
+    return counts
+
+
+@lru_cache(maxsize=16)
 def _shuffle(seed: int, count: int, epoch: int) -> np.ndarray:
     return generator(seed, Stream.ORDER, epoch).permutation(count)
 
@@ -46,11 +60,11 @@ def subset(examples: Sequence[Example], size: int, key: Callable[[Example], Hash
 
     No `key` is taken a second time before every other has been taken.
     """
-    shuffled = generator(0, Stream.SPLIT).permutation(len(examples)).tolist()
+    order = generator(0, Stream.SPLIT).permutation(len(examples)).tolist()
     if key:
         copies = defaultdict(count)
-        shuffled.sort(key=lambda index: next(copies[key(examples[index])]))
-    return [examples[index] for index in sorted(shuffled[:size])]
+        order.sort(key=lambda index: next(copies[key(examples[index])]))
+    return [examples[index] for index in sorted(order[:size])]
 
 
 def hold_out(

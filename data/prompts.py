@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from enum import Enum
@@ -15,7 +15,7 @@ from ..config.sections import DataSource
 from ..config.supervised import HeldOutSettings
 from .conversations import Prompt, as_chat, is_blank, split_key, with_date
 from .layouts import Chat, Pair, load_rows, read_prompts
-from .order import MIN_HELD_OUT, Example, Stream, batch_indices, generator, hold_out, subset
+from .order import MIN_HELD_OUT, Example, Stream, apportioned, generator, hold_out, shuffled, subset
 from .readers import fingerprint
 from .rows import Rows
 from .shorten import stored_text
@@ -55,6 +55,7 @@ class Shard:
     policy_version: int
     requests: Sequence[RolloutRequest]
     responses: Any = None  # stored Trajectories to score again; then nothing is sampled
+    task: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,7 @@ class Prompts:
     fingerprint: str
 
     def batch(self, seed: int, iteration: int, size: int, samples: int) -> list[RolloutRequest]:
-        places = batch_indices(seed, len(self.training.prompts), size // samples, iteration)
-        return self.training.requests(places, samples)
+        return mixed_batch({"": self}, {"": 1}, seed, iteration, size, samples)[""]
 
     def further(self, seed: int, iteration: int, rows: range, samples: int) -> list[RolloutRequest]:
         """For rows past the end of a batch. They are drawn at random, and leave the order of the batches as it is."""
@@ -99,6 +99,19 @@ class Prompts:
 
     def held_out(self) -> list[RolloutRequest]:
         return self.evaluation.requests(range(len(self.evaluation.prompts)))
+
+
+def mixed_batch(
+    tasks: Mapping[str, Prompts], weights: Mapping[str, float], seed: int, iteration: int, size: int, samples: int
+) -> dict[str, list[RolloutRequest]]:
+    """Of each task that has a part in it. Rows count through the whole batch, and each task has its own epochs."""
+    shares = [weights[task] for task in tasks]
+    starts, ends = (apportioned(done * size // samples, shares) for done in (iteration - 1, iteration))
+    batch, row = {}, 0
+    for (task, prompts), start, end in zip(tasks.items(), starts, ends, strict=True):
+        if places := shuffled(seed, len(prompts.training.prompts), range(start, end)):
+            batch[task], row = prompts.training.requests(places, samples, row), row + len(places)
+    return batch
 
 
 def load_prompts(source: DataSource | None, held: EvalSettings, chat: Chat, has_environment: bool) -> Prompts:

@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def cut_counts(responses: Trajectories) -> dict[str, int]:
-    prompts = len({response.row for response in responses if response.prompt_cut})
+    prompts = len({(response.task, response.row) for response in responses if response.prompt_cut})
     return {"prompts_cut": prompts, "scorer_cut": sum(any(response.cut.values()) for response in responses)}
 
 
@@ -20,7 +20,7 @@ def warn_of_cuts(responses: Trajectories) -> bool:
             "%d of the %d evaluation prompts are too long, so the model read them cut. A prompt may have "
             "rollout.max_prompt_tokens, or else what rollout.max_new_tokens leaves of the context.",
             prompts,
-            len(set(responses.rows())),
+            len({(response.task, response.row) for response in responses}),
         )
     if texts:
         log.warning("%d of the %d evaluated responses were cut to fit a scorer.", texts, len(responses))

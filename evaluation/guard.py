@@ -55,7 +55,7 @@ class Guard:
     ) -> None:
         self._settings, self.objective, self._iterations = settings, objective, iterations
         self._advice_for = advice or (ADVICE if objective.has_reward else TEACHER_ADVICE)
-        self._is_held_out = is_held_out
+        self.is_held_out = is_held_out
         self._evaluations: list[EvaluationScores] = []
         self._verdicts: dict[int, Verdict | None] = {}
         self._profiles: dict[int, Profile] = {}  # of the start, the best and the latest evaluation only
@@ -78,6 +78,17 @@ class Guard:
     def has_seen(self, iteration: int) -> bool:
         return iteration in self._verdicts
 
+    def scores_at(self, iteration: int) -> EvaluationScores:
+        return next(scores for scores in self._evaluations if scores.iteration == iteration)
+
+    def is_harmed(self, iteration: int) -> bool:
+        return bool((verdict := self._verdicts[iteration]) and verdict.name in HARMFUL)
+
+    def is_sound(self, iteration: int) -> bool:
+        """Whether that evaluation, the latest, may become the best."""
+        will_be_undone = self._settings.action == "rollback" and self._cause(iteration)
+        return not (will_be_undone or self._evaluations[-1].is_exploited or (self.verdict and self.verdict.escapes))
+
     def replay(
         self,
         files: Mapping[int, Path],
@@ -98,9 +109,7 @@ class Guard:
         self._take_in(iteration, responses, is_best=False)
         verdict, beta = self.verdict, self.objective.beta
         best, now = self._best_scores(), self._evaluations[-1]
-        will_be_undone = self._settings.action == "rollback" and self._cause(iteration)
-        is_suspect = now.is_exploited or (verdict and verdict.escapes)
-        if not best or (now.merit(beta) > best.merit(beta) and not will_be_undone and not is_suspect):
+        if not best or (now.merit(beta) > best.merit(beta) and self.is_sound(iteration)):
             self.best = iteration
         findings = {
             kind: text if kind == "exploit" else f"{text} This is a symptom, not proof."
@@ -139,13 +148,12 @@ class Guard:
 
     def summary(self) -> dict[str, Any]:
         history, verdict = self.history, self.verdict
-        harmful = (number for number, found in self._verdicts.items() if found and found.name in HARMFUL)
         return {
             "verdict": verdict.name if verdict else None,
             "evidence": self._evidence(verdict) if verdict else [],
             "advice": self._advice(verdict) if verdict else None,
             "warnings": self._symptoms(),
-            "flagged_at": next(harmful, None),
+            "flagged_at": next(filter(self.is_harmed, self._verdicts), None),
             "exploited_at": next((scores.iteration for scores in self._evaluations if scores.is_exploited), None),
             "rollbacks": [asdict(rollback) for rollback in self.rollbacks],
             "start": asdict(history[0].means) if history else None,
@@ -184,7 +192,7 @@ class Guard:
 
     def _evidence(self, verdict: Verdict) -> list[str]:
         settings, count = self._settings, len(self._evaluations[-1].keys)
-        prompts = "held-out prompts" if self._is_held_out else "prompts that were not held out"
+        prompts = "held-out prompts" if self.is_held_out else "prompts that were not held out"
         basis = (
             f"From {count} {prompts}. The intervals are paired, and hold with {settings.confidence:.0%} confidence "
             "however often the run is evaluated."
@@ -205,7 +213,7 @@ class Guard:
             return None
         return {
             **asdict(best.other_half),
-            "verified": best.other_half.judge is not None and self._is_held_out,
+            "verified": best.other_half.judge is not None and self.is_held_out,
             "prompts": best.other_prompts,
             "start": asdict(self._evaluations[0].other_half),
         }

@@ -11,9 +11,8 @@ from ..storage.checkpoints import Checkpoint
 from ..storage.files import FileChunk
 from ..storage.run_folder import RunFolder
 from ..storage.trajectories import Trajectories
-from .answers import HeldOutAnswers
-from .guard import Rollback, survives
-from .scores import EvaluationScores
+from .guard import Rollback
+from .tasks import Guards, TaskAnswers
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +32,13 @@ class StoredEvaluations:
     """The policy must hold the starting weights, and is left with those of any earlier iteration."""
 
     folder: RunFolder
-    answers: HeldOutAnswers
+    answers: TaskAnswers
     policy: PolicyStates
     last: int
     rollbacks: Sequence[Rollback]
 
-    def bring_up_to_date(self, beta: float) -> None:
-        folder, scores = self.folder, list[EvaluationScores]()
+    def bring_up_to_date(self, guards: Guards) -> None:
+        folder = self.folder
         if is_outdated := folder.outdated_scores.exists():
             log.warning("The stored evaluations are being scored again, so that the verdict compares like with like.")
             if 0 not in folder.pinned.iterations():  # the new scorers may like the starting model best
@@ -47,9 +46,8 @@ class StoredEvaluations:
         for iteration in folder.evaluated_iterations():
             if iteration <= self.last and (responses := self._renewed(iteration, is_outdated)):
                 folder.write_responses("evaluations", iteration, responses)
-                scores.append(EvaluationScores.of(iteration, responses))
         if is_outdated:
-            self._pin_the_best(sorted(scores, key=lambda evaluation: evaluation.merit(beta), reverse=True))
+            self._pin_the_best(guards.candidates(folder.response_files("evaluations"), self.rollbacks))
 
     def _renewed(self, iteration: int, is_outdated: bool) -> Trajectories | None:
         """None if the file stays as it is, or has been set aside."""
@@ -93,11 +91,9 @@ class StoredEvaluations:
             with suppress(RunError):
                 yield saved.whole(iteration)
 
-    def _pin_the_best(self, ranked: list[EvaluationScores]) -> None:
+    def _pin_the_best(self, ranked: list[int]) -> None:
         """Of those whose weights are still there. The latest pin is the best one."""
-        sound = [scores.iteration for scores in ranked if not scores.is_exploited]
-        kept = [iteration for iteration in sound if survives(iteration, self.rollbacks)]
-        best, pinned = next(state for iteration in kept for state in self._states(iteration)), self.folder.pinned
+        best, pinned = next(state for iteration in ranked for state in self._states(iteration)), self.folder.pinned
         if best.path.parent != pinned.folder:
             pinned.save(best.iteration, best.chunks("learner/"))
         pinned.keep_only(range(best.iteration + 1))

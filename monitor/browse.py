@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..config.errors import InputError, first_line
-from ..storage.columns import read_columns, read_table
+from ..storage.columns import read_columns, read_table, task_tables
 
 _compute: Any = pc  # its functions are made at import
 _FILES_AT_ONCE = 32
@@ -23,6 +23,7 @@ class Query(NamedTuple):
     by: str = "reward"
     prompt_index: int | None = None
     pattern: str | None = None  # in the prompt or the response
+    task: str | None = None
 
 
 def find_responses(files: Sequence[Path], query: Query, limit: int) -> tuple[list[dict[str, Any]], int]:
@@ -46,13 +47,16 @@ def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]
     Arrow's own way to numpy would import pandas, which takes longer than going through lists.
     """
     columns = [query.by] * bool(query.order) + ["prompt", "completion", "opening"] * bool(query.pattern)
-    tables = [read_columns(file, [*columns, "prompt_index", "episode"]) for file in files]
+    tables = [read_columns(file, [*columns, "prompt_index", "episode", *["task"] * bool(query.task)]) for file in files]
     table = pa.concat_tables(tables, promote_options="permissive")
     keys = np.full(len(table), np.nan if query.order else 0.0)
     if query.order and query.by in table.column_names:
         keys = np.array(table[query.by].to_pylist(), float) * (-1 if query.order == "best" else 1)
     if query.prompt_index is not None:
         keys[np.array(table["prompt_index"].to_pylist()) != query.prompt_index] = np.nan
+    if query.task:
+        keys[np.array(table["task"].to_pylist()) != query.task] = np.nan
+        table = table.drop_columns("task")  # which a pattern must not find
     if query.pattern:
         keys[~_has_pattern(table, query.pattern)] = np.nan
     if "episode" in table.column_names:  # its first row stands for it
@@ -61,7 +65,8 @@ def _search(query: Query, files: Sequence[Path]) -> tuple[list[int], np.ndarray]
 
 
 def _episodes(table: pa.Table) -> Sequence[int]:
-    return table["episode"].to_pylist() if "episode" in table.column_names else range(len(table))
+    is_numbered = "episode" in table.column_names and not table["episode"].null_count
+    return table["episode"].to_pylist() if is_numbered else range(len(table))
 
 
 def _has_pattern(table: pa.Table, pattern: str) -> np.ndarray:
@@ -75,7 +80,7 @@ def _has_pattern(table: pa.Table, pattern: str) -> np.ndarray:
 
 def _shown(table: pa.Table, at: int) -> dict[str, Any]:
     episodes = _episodes(table)
-    row, *_ = rows = table.slice(at, episodes.count(episodes[at])).to_pylist()
+    row, *_ = rows = next(task_tables(table.slice(at, episodes.count(episodes[at])))).to_pylist()
     length = sum(sum(each["action_mask"]) if "action_mask" in each else len(each["completion_ids"]) for each in rows)
     shown = {name: value for name, value in row.items() if name == "forfeits" or not isinstance(value, list)}
     return shown | {"length": length}

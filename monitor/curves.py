@@ -38,7 +38,7 @@ class Curves:
         kept = (
             event
             for event in _events(earlier)
-            if event.step < keep_through + (not event.summary.value[0].tag.startswith(but_for))
+            if event.step < keep_through + (not _starts(event.summary.value[0].tag, but_for))
         )
         self._file = folder / f"events.out.tfevents.{time.time_ns()}.kleash"
         self._append([Event(wall_time=time.time(), file_version="brain.Event:2"), *kept])
@@ -96,8 +96,12 @@ def repair_metrics(folder: RunFolder, done: int, uses_tensorboard: bool) -> None
         log.warning("tensorboard/ had lost %d iterations, which are now rebuilt from metrics.jsonl.", len(undrawn))
         redrawn = Curves(folder.path / "tensorboard", keep_through=done)
         for step in undrawn:
-            redrawn.scalars(step, {tag: value for tag, value in lines[step].items() if tag.startswith("eval/")})
-            redrawn.scalars(step, {tag: value for tag, value in lines[step].items() if not tag.startswith("eval/")})
+            redrawn.scalars(step, {tag: value for tag, value in lines[step].items() if _starts(tag, ("eval/",))})
+            redrawn.scalars(step, {tag: value for tag, value in lines[step].items() if not _starts(tag, ("eval/",))})
+
+
+def _starts(tag: str, prefixes: tuple[str, ...]) -> bool:
+    return re.sub("^tasks/[^/]+/", "", tag).startswith(prefixes)
 
 
 def _stored_scalars(folder: Path) -> dict[int, Metrics]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -47,8 +48,47 @@ def by_problem(responses: Trajectories, scores: Mapping[str, np.ndarray]) -> dic
     return {name: means_by(problems, values) for name, values in scores.items()}
 
 
-def evaluation_metrics(responses: Trajectories) -> Metrics:
-    return tagged("eval", _means(by_problem(responses, measures(responses) | responses.reward_parts())))
+def evaluation_metrics(responses: Trajectories, weights: Mapping[str, float]) -> Metrics:
+    tasks = {
+        task: _means(by_problem(its, measures(its) | its.reward_parts())) for task, its in responses.by_task().items()
+    }
+    whole = {name: value for name, value in weighted_means(tasks, weights).items() if "/" not in name}
+    return _with_tasks(tagged("eval", whole), {task: tagged("eval", means) for task, means in tasks.items()})
+
+
+def weighted_means(
+    tasks: Mapping[str, Mapping[str, float | None]], weights: Mapping[str, float]
+) -> dict[str, float | None]:
+    """Each over the tasks that have it."""
+    means = {}
+    for name in dict.fromkeys(name for figures in tasks.values() for name in figures):
+        known = {task: value for task, figures in tasks.items() if (value := figures.get(name)) is not None}
+        means[name] = fmean(known.values(), [weights[task] for task in known]) if known else None
+    return means
+
+
+def tag_of(task: str, tag: str) -> str:
+    return f"tasks/{task}/{tag}" if task else tag
+
+
+def metrics_of(task: str, metrics: Metrics) -> Metrics:
+    """Under the tags that it would have alone."""
+    return {
+        tag.removeprefix(tag_of(task, "")): value for tag, value in metrics.items() if tag.startswith(tag_of(task, ""))
+    }
+
+
+def _with_tasks(whole: Metrics, tasks: Mapping[str, Metrics]) -> Metrics:
+    return whole | {tag_of(task, tag): value for task, metrics in tasks.items() for tag, value in metrics.items()}
+
+
+def mixed_rollout_metrics(iteration: int, tasks: Mapping[str, Batch], workers: int) -> Metrics:
+    """A scorer or a tool belongs to its task, so the whole batch has no figures for those."""
+    sampled, chosen, further = zip(*tasks.values(), strict=True)
+    joined = Batch(Trajectories.join(sampled), Trajectories.join(chosen), None if None in further else sum(further))
+    of_tasks = {task: rollout_metrics(iteration, batch, workers) for task, batch in tasks.items()}
+    whole = {} if "" in tasks else rollout_metrics(iteration, joined, workers)
+    return _with_tasks({tag: value for tag, value in whole.items() if tag.startswith(("rollout/", "time/"))}, of_tasks)
 
 
 def tagged(prefix: str, values: Mapping[str, float | None]) -> Metrics:

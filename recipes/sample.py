@@ -14,6 +14,7 @@ from ..config.agents import AgentSettings, TurnSettings
 from ..config.errors import InputError, RunError
 from ..config.loading import layered, load_settings
 from ..config.sections import Count, NonNegative, Texts, Whole
+from ..config.tasks import each_task
 from ..config.train import WorkerSettings
 from ..data.conversations import Prompt, as_prompt, with_reply_begun, with_variables
 from ..data.layouts import Chat
@@ -59,6 +60,7 @@ def sample(
     tools: Sequence[str | Callable[..., Any]] | None = None,
     environment: str | Callable[..., Any] | Mapping[str, Any] | None = None,
     agent: str | Callable[..., Any] | Mapping[str, Any] | None = None,
+    task: str | None = None,
     row: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Completions of each prompt in turn, `samples` of each.
@@ -70,10 +72,11 @@ def sample(
 
     An agent's run plays whole episodes, with its own `agent`, `tools` and `environment` unless these are given, and
     each completion is a transcript. `row` has the columns for the agent, or for the environment's `reset`.
+    In a run with `tasks`, those are of the `task` that is named.
     """
     given = {"model": model.path if isinstance(model, Run) else model, "seed": seed, "device": device}
     given |= {"samples": samples, "temperature": temperature}
-    of_run = _settings_of_run(Path(load_settings(_SampleSettings, given).model), with_chat=chat is not False)
+    of_run = _settings_of_run(Path(load_settings(_SampleSettings, given).model), task, with_chat=chat is not False)
     asked = {"chat": chat, "system_prompt": system_prompt, "chat_template_kwargs": chat_template_kwargs}
     asked |= {"top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens}
     asked |= {"tools": tools, "environment": environment, "agent": agent}
@@ -165,15 +168,22 @@ def _with_opening(request: RolloutRequest, response: Trajectory) -> str:
     return opening + text if isinstance(request.prompt, str) or not opening else f"user: {opening}\n{text}"
 
 
-def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
+def _settings_of_run(model: Path, task: str | None, with_chat: bool) -> dict[str, Any]:
     """How the run that made this model sampled, and sent its prompts. Empty for a model that is not a run's."""
-    if not (run := run_of_model(model)):
+    run = run_of_model(model)
+    tasks = (stored := stored_settings(run) if run else {}).get("tasks") or {}
+    if task and task not in tasks:
+        raise InputError(f"{model} has no task {task}." + f" It has {', '.join(tasks)}." * bool(tasks))
+    if not run:
         return {}
-    stored = stored_settings(run)
+    if tasks and not task:
+        log.warning("No task is named, so no tools or agent are used. For those, give --task: %s.", ", ".join(tasks))
+    stored, inputs = (each_task(tree)[task] if task else tree for tree in (stored, recorded_inputs(run)))
     sampling = {key: stored.get("rollout", {}).get(key) for key in ("max_new_tokens", "stop", "top_p", "top_k")}
     settings = {key: value for key, value in sampling.items() if value not in (None, "auto")}
     if agent := [key for key in ("agent", "tools", "environment") if stored.get(key)]:
         located = layered(TrainSettings, run.path / "config.yaml")
+        located = each_task(located)[task or ""]
         turns = {key: value for key, value in stored["rollout"].items() if key in TurnSettings.model_fields}
         settings |= {key: located[key] for key in agent} | {"rollout": turns}
     if not with_chat:
@@ -182,4 +192,4 @@ def _settings_of_run(model: Path, with_chat: bool) -> dict[str, Any]:
     if stored.get("agent"):  # which gets its prompts as they were given
         return settings | {"chat": stored["chat"]}
     # `auto` follows the run too. An agent's transcript names its speakers only if the prompt is messages.
-    return settings | {"chat": recorded_inputs(run)["chat"] if agent else "auto"}
+    return settings | {"chat": inputs["chat"] if agent or task else "auto"}

@@ -71,14 +71,14 @@ def _tree(config: Config, settings: Mapping[str, Any], changes: dict[str, Any]) 
 def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
     """One run's failure costs the others nothing. Bad input in any of them is found before the first starts."""
     sources = {_source(run): run for _, run in runs.values()}
-    prompts = {source: settings.load_prompts() for source, settings in sources.items()}
+    prompts = {source: settings.load_tasks() for source, settings in sources.items()}
 
     from ..cluster.signals import catching_interrupts
-    from ..trainer.online.plan import make_plan
+    from ..trainer.online.plan import plan_run
     from ..trainer.session import connected
 
     for _, run in runs.values():
-        make_plan(run, prompts[_source(run)], recorded={})
+        plan_run(run, prompts[_source(run)], recorded={})
     failures = []
     with catching_interrupts(), connected(*(settings for _, settings in runs.values())):
         for number, (name, (tree, _)) in enumerate(runs.items(), 1):
@@ -95,7 +95,8 @@ def _run_all(runs: Mapping[str, tuple[Tree, TrainSettings]]) -> list[str]:
 
 
 def _source(run: TrainSettings) -> str:
-    return repr((run.prompts, run.eval.prompts, run.uses_chat, bool(run.environment)))
+    tasks = run.by_task.items()
+    return repr([(name, task.prompts, task.eval.prompts, task.uses_chat, task.makes_its_tasks) for name, task in tasks])
 
 
 def _grid(over: Mapping[str, Iterable[Any]]) -> dict[str, dict[str, Any]]:

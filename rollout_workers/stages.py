@@ -39,6 +39,7 @@ class ReferenceSpec:
     purposes: tuple[Purpose, ...] = (Purpose.TRAIN, Purpose.EVALUATE)  # for which something reads its log-probs
     name: str = "reference"
     time_limit: float | None = None
+    tasks: tuple[str, ...] = ("",)  # whose shards it reads
 
     memory_advice = _MEMORY_ADVICE
 
@@ -106,12 +107,13 @@ def _kl(response: Trajectory, reference: np.ndarray) -> float:
 class ScoringSpec:
     scorer: ScorerSpec
     iterations: int
+    tasks: tuple[str, ...] = ("",)  # whose shards it scores
 
     memory_advice = _MEMORY_ADVICE
 
     @property
     def name(self) -> str:
-        return self.scorer.name
+        return f"{'+'.join(self.tasks)}/{self.scorer.name}".removeprefix("/")
 
     @property
     def service(self) -> Service:
@@ -164,7 +166,7 @@ class ScoringStage:
         return Trajectories(self._with_score(response, scores, at) for at, response in enumerate(responses))
 
     def _with_score(self, response: Trajectory, scores: Scores, at: int) -> Trajectory:
-        name, score = self._spec.name, scores.values[at]
+        name, score = self._spec.scorer.name, scores.values[at]
         return replace(
             response,
             scores={**response.scores, self._spec.scorer.column: None if score is None else float(score)},
@@ -194,6 +196,25 @@ def _with_episodes(batch: ScoringBatch, responses: Trajectories) -> ScoringBatch
 
 
 StageSpec = ReferenceSpec | ScoringSpec
+
+
+def shared_stages(tasks: Mapping[str, Sequence[StageSpec]]) -> list[StageSpec]:
+    """Every task's. A model that several use in the same way is loaded once."""
+    stages: list[StageSpec] = []
+    for task, its in tasks.items():
+        after = 0  # each task keeps its own order, in which its first checker gives the accuracy
+        for stage in its:
+            at = next((at for at in range(after, len(stages)) if _is_same_model(stages[at], stage)), len(stages))
+            stages[at : at + 1] = [replace(stage, tasks=(*(stages[at].tasks if stages[at:] else ()), task))]
+            after = at + 1
+    return stages
+
+
+def _is_same_model(known: StageSpec, new: StageSpec) -> bool:
+    if isinstance(known, ScoringSpec) and isinstance(new, ScoringSpec):
+        ours, theirs = known.scorer, new.scorer
+        return bool(ours.model) and (ours.role, ours.settings) == (theirs.role, theirs.settings)
+    return replace(known, tasks=new.tasks) == new
 
 
 def reward_weights(responses: Trajectories, scorers: Sequence[ScorerSpec]) -> dict[str, float]:

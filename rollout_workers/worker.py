@@ -1,8 +1,9 @@
 """A rollout worker: the cached old policy, and the frozen models that score what it writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..config.agents import Batching, TurnSettings
 from ..config.sections import LoraSettings
@@ -18,7 +19,15 @@ from ..storage.trajectories import Trajectories
 from .episodes import Limits
 from .players import AgentSpec, start_player
 from .sampler import SamplerSpec, check_engine
-from .stages import ReferenceSpec, ReferenceStage, StageSpec
+from .stages import ReferenceSpec, ReferenceStage, StageSpec, shared_stages
+
+
+class TaskSpec(NamedTuple):
+    """How one task's responses are sampled."""
+
+    model: ModelSource  # the policy, marked with how it chats and stops in this task
+    limits: Limits
+    agent: AgentSpec | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class WorkerSpec:
     has_critic: bool  # a shared critic gives its values while the policy samples
     agent: AgentSpec | None = None
     shares_gpu: bool = False  # with the learner
+    tasks: Mapping[str, TaskSpec] = field(default_factory=dict)  # of a mix. Then use `by_task` for what they hold
 
     memory_advice = (
         "For a rollout worker, lower rollout.kv_cache_tokens, and learner.microbatch_tokens, which also sizes its "
@@ -40,6 +50,27 @@ class WorkerSpec:
 
     def __post_init__(self) -> None:
         check_engine(self.rollout.engine)
+
+    @staticmethod
+    def of(tasks: Mapping[str, "WorkerSpec"]) -> "WorkerSpec":
+        """One worker that serves them all. `by_task` undoes it."""
+        if "" in tasks:
+            return tasks[""]
+        most = max(tasks.values(), key=lambda task: task.limits.turns)
+        return replace(
+            most,
+            model=most.model.stopping_at(*(stop for task in tasks.values() for stop in task.model.further_stops)),
+            agent=None,
+            stages=shared_stages({name: task.stages for name, task in tasks.items()}),
+            tasks={name: TaskSpec(task.model, task.limits, task.agent) for name, task in tasks.items()},
+        )
+
+    @property
+    def by_task(self) -> dict[str, "WorkerSpec"]:
+        return {
+            name: replace(self, **task._asdict(), stages=[each for each in self.stages if name in each.tasks], tasks={})
+            for name, task in self.tasks.items()
+        } or {"": self}
 
     @property
     def sampler(self) -> SamplerSpec:
@@ -53,7 +84,8 @@ class WorkerSpec:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [bundle for part in (self.model, self.agent, *self.stages) if part for bundle in part.bundles]
+        agents = (task.agent for task in self.by_task.values())
+        return [bundle for part in (self.model, *agents, *self.stages) if part for bundle in part.bundles]
 
     def batching(self, compute: Compute) -> Batching:
         if isinstance(self.rollout, TurnSettings) and self.rollout.batching != "auto":
@@ -67,11 +99,12 @@ class WorkerSpec:
 
 class RolloutWorker:
     def __init__(self, spec: WorkerSpec, compute: Compute) -> None:
-        self._spec, self._stages = spec, []
-        tokenizer = PolicyTokenizer(spec.model, spec.rollout.stop)
+        self._spec, self._stages, self._players = spec, [], {}
         with ExitStack() as built:
-            player = start_player(tokenizer, spec.limits, spec.agent, spec.batching(compute))
-            self._player = built.enter_context(closing(player))
+            for name, task in spec.by_task.items():
+                tokenizer = PolicyTokenizer(task.model, spec.rollout.stop)
+                player = start_player(tokenizer, task.limits, task.agent, spec.batching(compute))
+                self._players[name] = built.enter_context(closing(player))
             self._sampler = built.enter_context(closing(spec.sampler.build(compute)))
             for stage_spec in spec.used_stages:
                 stage = self._reference_in_sampler(stage_spec) or stage_spec.build(compute)
@@ -84,9 +117,12 @@ class RolloutWorker:
         with ExitStack() as environments:
             if (responses := shard.responses) is None:
                 with self._sampler.load(version):
-                    responses = environments.enter_context(self._player.play(self._sampler, shard, self._spec.seed))
+                    playing = self._players[shard.task].play(self._sampler, shard, self._spec.seed)
+                    responses = Trajectories(
+                        replace(each, task=shard.task) for each in environments.enter_context(playing)
+                    )
             for spec, stage in self._stages:
-                if spec.applies_to(shard.purpose):
+                if shard.task in spec.tasks and spec.applies_to(shard.purpose):
                     responses = stage.annotate(shard, responses)
         return responses
 

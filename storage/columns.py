@@ -91,16 +91,45 @@ def read_table(path: Path) -> pa.Table:
 def to_parquet(table: pa.Table, like: Path | None = None) -> memoryview:
     """With its columns in the order of the file `like`, so that a folder's files can be joined as they are."""
     sink, names = pa.BufferOutputStream(), [name for name in table.column_names if not name.startswith(_UNSTORED)]
+    metadata = {"format": str(TRAJECTORY_FORMAT), **(table.schema.metadata or {})}
     with suppress(OSError, pa.ArrowException):
-        if like and {*(order := pq.read_schema(like).names), "forfeits"} == set(names):  # which is optional
+        if like and "task" in names:  # it may lack a task that the other has
+            table = pa.concat_tables([pq.read_schema(like).empty_table(), table], promote_options="default")
+            names = [name for name in table.column_names if not name.startswith(_UNSTORED)]
+        elif like and {*(order := pq.read_schema(like).names), "forfeits"} == set(names):  # which is optional
             names = order
-    stored = table.select(names)
-    pq.write_table(stored.replace_schema_metadata({"format": str(TRAJECTORY_FORMAT)}), sink)
+    pq.write_table(table.select(names).replace_schema_metadata(metadata), sink)
     return memoryview(sink.getvalue())
 
 
 def to_table(responses: Sequence[Trajectory]) -> pa.Table:
-    """A row for each sequence. A field that they don't have gets no column."""
+    """A row for each sequence. A null score has a meaning, so the metadata says which columns are each task's."""
+    if not any(response.task for response in responses):
+        return _table_of_a_task(responses)
+    tables, owned = [], dict[str, list[str]]()
+    for task, its in groupby(responses, lambda response: response.task):
+        table = _table_of_a_task(list(its))
+        tables.append(table.append_column("task", pa.array([task] * len(table))))
+        owned[task] = list(dict.fromkeys([*owned.get(task, ()), *tables[-1].column_names]))
+    table = pa.concat_tables(tables, promote_options="default")
+    if "episode" in table.column_names:
+        numbers = pa.array([at for at, each in enumerate(responses) for _ in range(len(each.breaks) + 1)], pa.int32())
+        table = table.set_column(table.column_names.index("episode"), "episode", numbers)
+    return table.replace_schema_metadata({"tasks": json.dumps(owned)})
+
+
+def task_tables(table: pa.Table) -> Iterator[pa.Table]:
+    """Each stretch of one task's rows, without the columns that only other tasks have."""
+    owned, start = json.loads((table.schema.metadata or {}).get(b"tasks", "{}")), 0
+    if not owned:
+        yield table
+    for task, rows in groupby(table["task"].to_pylist() if owned else ()):
+        yield (part := table.slice(start, len(list(rows)))).select([c for c in table.column_names if c in owned[task]])
+        start += len(part)
+
+
+def _table_of_a_task(responses: Sequence[Trajectory]) -> pa.Table:
+    """A field that they don't have gets no column."""
     sequences = [response.sequences() for response in responses]
     responses = list(chain.from_iterable(sequences))
     columns = {
@@ -129,12 +158,16 @@ def to_table(responses: Sequence[Trajectory]) -> pa.Table:
 
 
 def from_table(table: pa.Table) -> list[Trajectory]:
-    if not len(table):
-        return []
+    return [response for part in task_tables(table) if len(part) for response in _of_a_task(part)]
+
+
+def _of_a_task(table: pa.Table) -> list[Trajectory]:
     fields = _fields(table, {**_ALWAYS, "kl": ("kl", None)}) | _token_fields(table) | _named_fields(table, _BY_NAME)
     names = table.column_names
     if scores := [name for name in names if name.startswith(REWARD_PART) or name in (JUDGE, ACCURACY)]:
         fields["scores"] = table.select(scores).to_pylist()
+    if "task" in names:
+        fields["task"] = table["task"].to_pylist()
     if "forfeits" in names:
         fields["forfeits"] = list(map(tuple, table["forfeits"].to_pylist()))
     if "reward" in names:

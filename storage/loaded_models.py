@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-_HOLDS_MODELS = re.compile(r"(.*\.)?(model|reward|judge|reference|against|\d+)")
+_HOLDS_MODELS = re.compile(r"(.*\.)?(model|reward|judge|reference|against|\d+)|tasks\.[^.]+")
 _KEPT = re.compile(r"(?:.*/)?(models/[0-9a-f]{16}/[^/]+)")
 
 
@@ -63,8 +63,14 @@ def _as_folders(value: Any) -> Any:
     if isinstance(value, tuple) and len(value) == 2 and _is_model(value[0]) and hasattr(value[1], "get_vocab"):
         return _saved(*value)
     if isinstance(value, Mapping):
-        return {key: _as_folders(item) if _HOLDS_MODELS.fullmatch(str(key)) else item for key, item in value.items()}
+        return {key: _under(str(key), item) for key, item in value.items()}
     return list(map(_as_folders, value)) if isinstance(value, list | tuple) else value
+
+
+def _under(key: str, value: Any) -> Any:
+    if key == "tasks" and isinstance(value, Mapping):
+        return {name: _under(f"tasks.{name}", task) for name, task in value.items()}
+    return _as_folders(value) if _HOLDS_MODELS.fullmatch(key) else value
 
 
 def _is_model(value: Any) -> bool:

@@ -47,6 +47,7 @@ class _Summary(_Shape):
     evidence: list[str] = []
     warnings: dict[str, str] = {}
     rollbacks: list[_Rollback] = []
+    tasks: dict[str, dict[str, Any]] = {}
     stopped_at: int | None = None
     scored_token: ScoredToken = "last_not_pad"
 

@@ -75,6 +75,12 @@ class Trajectories(Sequence[Trajectory]):
     def where(self, mask: Iterable[Any]) -> "Trajectories":
         return Trajectories(compress(self, mask), self._like)
 
+    def of(self, task: str) -> "Trajectories":
+        return self.where(response.task == task for response in self)
+
+    def by_task(self) -> dict[str, "Trajectories"]:
+        return {task: self.of(task) for task in dict.fromkeys(response.task for response in self)}
+
     def take(self, places: Iterable[int]) -> "Trajectories":
         return Trajectories((self._responses[place] for place in places), self._like)
 

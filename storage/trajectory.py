@@ -82,6 +82,7 @@ class Trajectory(Sample):
     row: int  # the prompt's place in the batch
     sample: int  # its number among the responses to that prompt
     prompt_index: int  # the prompt's place in the dataset
+    task: str = ""
 
     # From the sampler.
     prompt_text: str

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config.errors import InputError
+from ..config.tasks import about, each_task
 from ..config.traits import ByContent, Circumstance, keys_with
 from ..rewards.spec import ScorerSettings
 from ..storage.run_folder import RunFolder
@@ -12,6 +13,8 @@ from ..storage.trajectory import OWN_REWARDS, REWARD_PART
 from .settings import ScoredSettings
 
 log = logging.getLogger(__name__)
+
+_OF_A_TASK = ("prompts", "scorers", "scoring", "agent", "chat", "stops")
 
 
 def scoring_inputs(settings: ScoredSettings) -> dict[str, list[dict[str, Any]]]:
@@ -29,9 +32,24 @@ def scoring_inputs(settings: ScoredSettings) -> dict[str, list[dict[str, Any]]]:
     }
 
 
+def joined_inputs(tasks: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """Of a run, from those of its tasks. `each_task` undoes it."""
+    if "" in tasks:
+        return tasks[""]
+    own = {task: {key: its[key] for key in _OF_A_TASK if key in its} for task, its in tasks.items()}
+    shared = {key: value for its in tasks.values() for key, value in its.items() if key not in _OF_A_TASK}
+    revisions = {model: revision for its in tasks.values() for model, revision in its["revisions"].items()}
+    return shared | {"revisions": revisions, "chat": any(its["chat"] for its in tasks.values()), "tasks": own}
+
+
 def scores_differ(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Between the inputs of a run's last start, and those of its resumption."""
-    return "scorers" in now and any(recorded[key] != now[key] for key in ("scorers", "scoring"))
+    pairs = _by_task(recorded, now)
+    return any("scorers" in new and old[key] != new[key] for _, old, new in pairs for key in ("scorers", "scoring"))
+
+
+def _by_task(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    return [(task, each_task(recorded)[task], new) for task, new in each_task(now).items()]
 
 
 def note_outdated_scores(recorded: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder) -> None:
@@ -39,10 +57,10 @@ def note_outdated_scores(recorded: Mapping[str, Any], now: Mapping[str, Any], fo
     if not scores_differ(recorded, now):
         return
     folder.outdated_scores.touch()
-    if "agent" not in now:
-        return
-    for name in (name for name in OWN_REWARDS if recorded["scorers"].get(name) != now["scorers"].get(name)):
-        folder.outdated_scores.write_text(f"the {name.removeprefix(REWARD_PART)} has changed")
+    for _, old, new in _by_task(recorded, now):
+        for name in OWN_REWARDS if "agent" in new else ():
+            if old["scorers"].get(name) != new["scorers"].get(name):
+                folder.outdated_scores.write_text(f"the {name.removeprefix(REWARD_PART)} has changed")
 
 
 def check_same_inputs(recorded: Mapping[str, Any], now: Mapping[str, Any], model: str) -> None:
@@ -66,7 +84,7 @@ def check_same_inputs(recorded: Mapping[str, Any], now: Mapping[str, Any], model
         ("examples", "examples", ""),
         ("versions", "library versions", ""),
     ):
-        if now.get(part) != recorded.get(part):
-            log.warning(
-                "The %s have changed since this run was last started; going on with the new ones.%s", name, more
-            )
+        text = f"The {name} have changed since this run was last started; going on with the new ones.{more}"
+        changed = (task for task, old, new in _by_task(recorded, now) if old.get(part) != new.get(part))
+        for task in [""] if now.get(part) != recorded.get(part) else changed:
+            log.warning("%s", about(task, text))

@@ -17,10 +17,9 @@ from ..models.head import chunk_logits
 from ..models.text import PolicyTokenizer
 from ..rollout_workers.engine.pages import PAGE_TOKENS
 from ..rollout_workers.engine.scheduler import MAX_ROWS
-from ..rollout_workers.stages import ReferenceSpec, StageSpec
+from ..rollout_workers.stages import ReferenceSpec, ScoringSpec, StageSpec
 from ..rollout_workers.worker import WorkerSpec
 from .agent_plan import shown_prompt
-from .workers import scorers_of
 
 FP32 = 4
 _MIXED = 3  # bytes for an activation under autocast: most are bf16, but norms and the residual stream are fp32
@@ -97,24 +96,28 @@ class LearnerNeeds(NamedTuple):
         return learner_need(self.models, tokens, self.checkpointing, learners, compute, self.group)
 
 
+def _longest(worker: WorkerSpec, prompts: Prompts) -> tuple[int, int]:
+    """A task's sequence, and its prompt."""
+    tokenizer, listed, limits = PolicyTokenizer(worker.model), prompts.training.prompts, worker.limits
+    some = (shown_prompt(prompt, worker.agent) for _, prompt in listed[:: max(len(listed) // _PROMPTS_MEASURED, 1)])
+    prompt = max(len(tokenizer.prompt_ids(prompt, limits.prompt_tokens)[0]) for prompt in some)
+    # Few observations are as long as they may be, so each counts as no longer than a turn.
+    observation = worker.rollout.max_observation_tokens if isinstance(worker.rollout, TurnSettings) else 0
+    sequence = prompt + limits.turns * limits.turn_tokens + (limits.turns - 1) * min(observation, limits.turn_tokens)
+    return min(sequence, limits.episode_tokens or sequence), prompt
+
+
 class WorkerNeeds:
     """Its methods take the demand, so that several sizes can be tried."""
 
-    def __init__(self, worker: WorkerSpec, prompts: Prompts, compute: Compute) -> None:
+    def __init__(self, worker: WorkerSpec, prompts: Mapping[str, Prompts], compute: Compute) -> None:
         self._worker, self._compute, self._bytes = worker, compute, compute.dtype.itemsize
         self.policy = footprint(worker.model, worker.lora)
         teachers = (stage.model for stage in worker.stages if isinstance(stage, ReferenceSpec))
         self._reference = next((footprint(model) for model in teachers if model != worker.model), self.policy)
-        models = ((scorer.name, scorer.model) for scorer in scorers_of(worker))
+        models = ((stage.name, stage.scorer.model) for stage in worker.stages if isinstance(stage, ScoringSpec))
         self._scorers = {name: footprint(model, is_classifier=True) for name, model in models if model}
-        tokenizer, listed, limits = PolicyTokenizer(worker.model), prompts.training.prompts, worker.limits
-        some = (shown_prompt(prompt, worker.agent) for _, prompt in listed[:: max(len(listed) // _PROMPTS_MEASURED, 1)])
-        self.prompt = max(len(tokenizer.prompt_ids(prompt, limits.prompt_tokens)[0]) for prompt in some)
-        # Few observations are as long as they may be, so each counts as no longer than a turn.
-        observation = worker.rollout.max_observation_tokens if isinstance(worker.rollout, TurnSettings) else 0
-        observed = (limits.turns - 1) * min(observation, limits.turn_tokens)
-        sequence = self.prompt + limits.turns * limits.turn_tokens + observed
-        self.sequence = min(sequence, limits.episode_tokens or sequence)
+        self.sequence, self.prompt = max(_longest(task, prompts[name]) for name, task in worker.by_task.items())
 
     def broadcast(self, demand: Demand) -> float:
         """The versions of the weights that Ray's store holds at once."""

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -58,8 +59,9 @@ def name_code(settings: BaseModel, unused: Collection[str] = ("audit",), level: 
     values = (value for key, value in values_with(settings, A_FUNCTION) if key.partition(".")[0] not in unused)
     if functions := dict.fromkeys(value for value in values if isinstance(value, str) and is_function(value)):
         log.log(level, "Running the code in %s.", ", ".join(functions))
-    if words := [word for _, word in values_with(settings, A_COMMAND) if word]:
-        log.log(level, "Running %s.", shlex.join(words))
+    for _, command in groupby(values_with(settings, A_COMMAND), lambda found: found[0]):
+        if words := [word for _, word in command if word]:
+            log.log(level, "Running %s.", shlex.join(words))
     rollout = getattr(settings, "rollout", None)
     if isinstance(rollout, WorkerSettings) and rollout.engine == "vllm" and rollout.vllm != VllmSettings():
         log.log(level, "Running %s.", shlex.join([rollout.vllm.command, "serve", *rollout.vllm.args]))

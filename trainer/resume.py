@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..config.errors import InputError, RunError
+from ..config.layers import Tree
 from ..config.loading import layered, load_settings, to_yaml
 from ..config.notices import one_command
+from ..config.tasks import about, each_task
 from ..config.traits import Fixed, keys_with, value_of
 from ..monitor.callbacks import Callback, checked_callbacks
 from ..storage.branches import branched
@@ -95,19 +97,28 @@ def _resumed_settings(run: Run, changes: dict[str, Any]) -> RunSettings:
     changes = schema.changes_on_resume(changes, stored)
     settings = load_settings(schema, run.path / "config.yaml", changes, {"out": run.path})
     as_written, as_changed = layered(schema, stored), layered(schema, stored, changes)
-    now, warnings = settings.model_dump(mode="json"), set()
-    for key, fixed in keys_with(schema, Fixed).items():
+    trees = stored, settings.model_dump(mode="json"), as_written, as_changed
+    warnings = _check_fixed(keys_with(schema, Fixed), "", *trees)
+    for task in stored.get("tasks") or ():
+        fixed = {key.removeprefix("tasks.NAME."): trait for key, trait in keys_with(schema, Fixed).items()}
+        warnings |= _check_fixed(fixed, task, *(each_task(tree)[task] for tree in trees))
+    for warning in warnings:
+        log.warning("%s", warning)
+    return settings
+
+
+def _check_fixed(keys: Mapping[str, Fixed], task: str, stored: Tree, now: Tree, *layers: Tree) -> set[str]:
+    """Returns the warnings."""
+    (as_written, as_changed), warnings = layers, set()
+    for key, fixed in keys.items():
         old, new = value_of(stored, key), value_of(now, key)
         if value_of(as_written, key) == value_of(as_changed, key) or fixed.part(old) == fixed.part(new):
             continue
         if not fixed.warning:
-            raise InputError(
-                fixed.error or f"{key} can't change when resuming: the run has {old}. Start a new run for {new}."
-            )
+            error = f"{key} can't change when resuming: the run has {old}. Start a new run for {new}."
+            raise InputError(about(task, fixed.error or error))
         warnings.add(fixed.warning)
-    for warning in warnings:
-        log.warning("%s", warning)
-    return settings
+    return warnings
 
 
 def _has_work_left(folder: RunFolder, checkpoint: Checkpoint | None, iterations: int, has_changed: bool) -> bool:

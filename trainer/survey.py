@@ -39,7 +39,7 @@ class Survey:
             compute = as_planned(settings.precision, session.device, session.nodes)
 
             def needs() -> Needs:
-                return Needs(compute, WorkerNeeds(self.worker, self._prompts, compute), None)
+                return Needs(compute, WorkerNeeds(self.worker, {"": self._prompts}, compute), None)
 
             demand = sized(demand, needs, session.nodes, session.device)
             worker = replace(self.worker, rollout=demand.workers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +44,22 @@ class Pending:
 
 
 class Workers:
-    def __init__(self, pool: WorkerPool | None, spec: WorkerSpec) -> None:
+    """Those of a mix take their requests through `by_task`, so that each task is scored and judged by itself."""
+
+    def __init__(self, pool: WorkerPool | None, spec: WorkerSpec, task: str = "") -> None:
         assert pool
         self.pool, self.model, self.scorers = pool, spec.model, scorers_of(spec)
-        self._shard_size = int(spec.rollout.shard_size)
+        self._spec, self._task, self._shard_size = spec, task, int(spec.rollout.shard_size)
         # Version n is the policy after iteration n. A worker fetches one when a shard first asks for it.
         self.versions: dict[int, Version] = {}
+
+    @cached_property
+    def by_task(self) -> dict[str, "Workers"]:
+        """They all have these `versions`."""
+        tasks = {name: Workers(self.pool, spec, name) for name, spec in self._spec.by_task.items()}
+        for workers in tasks.values():
+            workers.versions = self.versions
+        return tasks
 
     def submit(
         self,
@@ -84,7 +95,7 @@ class Workers:
         size, shards = self._shard_size, []
         for at in range(0, len(requests), size):
             responses = given and given.where(np.arange(len(given)) // size == at // size)
-            shard = Shard(purpose, iteration, version, requests[at : at + size], responses)
+            shard = Shard(purpose, iteration, version, requests[at : at + size], responses, self._task)
             shards.append(self.pool.submit(shard, [] if given else self.versions[version]))
         return shards
 
@@ -101,4 +112,6 @@ class TrainedPolicy(NamedTuple):
 
     def sample_from(self, version: int, state: Checkpoint | None = None) -> None:
         restore(self.learner, state)
-        self.workers.versions = {version: self.learner.publish(Publishing.publish)}
+        weights = self.learner.publish(Publishing.publish)
+        self.workers.versions.clear()
+        self.workers.versions[version] = weights

@@ -9,6 +9,7 @@ from typing import Any
 from ...config.algorithms import ALGORITHM_KEYS
 from ...config.layers import flattened
 from ...config.sections import CommonSettings
+from ...config.tasks import each_task
 from ...config.train import CRITIC_KEYS, LearnerSettings, RolloutSettings
 from ...config.traits import Sized, keys_with
 from ...storage.run import Run, stored_settings
@@ -55,12 +56,12 @@ def _follows_algorithm(key: str, runs: list[dict[str, Any]]) -> bool:
     return key in (*ALGORITHM_KEYS, *(f"ppo.{name}" for name in CRITIC_KEYS)) and len(choices) == len(dict(choices))
 
 
-def stretches(run: Run) -> Iterator[tuple[list[Point], bool]]:
+def stretches(run: Run, task: str = "") -> Iterator[tuple[list[Point], bool]]:
     """A run's evaluations as lines to draw, each with whether it survived. A rollback leaves a dead end."""
-    summary = run.summary
+    summary = each_task(run.summary)[task]
     files = RunFolder(run.path).response_files("evaluations")
     points = {summary[end]["iteration"]: summary[end] for end in ("start", "end") if summary[end]}
-    points |= {iteration: _point(iteration, Trajectories.read(file)) for iteration, file in files.items()}
+    points |= {iteration: _point(iteration, Trajectories.read(file).of(task)) for iteration, file in files.items()}
     points = dict(sorted(points.items()))
     for rollback in summary.get("rollbacks", []):
         dropped = [number for number in points if rollback["to"] < number <= rollback["iteration"]]

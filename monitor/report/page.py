@@ -11,11 +11,13 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined, Template
 
 from ...config.errors import InputError, printable
-from ...storage.columns import read_table
+from ...config.tasks import each_task
+from ...storage.columns import read_table, task_tables
 from ...storage.files import write_file
 from ...storage.run import Run
 from ...storage.run_folder import RunFolder
 from ..browse import Query, find_responses
+from ..metrics import metrics_of
 from ..texts import readable_prompt
 from .comparison import differing_settings, find_sweep, stretches
 from .plot import plot_audit, plot_runs, plot_sweep, plot_training
@@ -29,13 +31,19 @@ _TRAINING_TAGS = re.compile(
 
 
 def write_report(path: Path, runs: Mapping[str, Run], audits: Mapping[str, Mapping[str, Any]]) -> None:
-    summaries = {name: run.summary for name, run in runs.items()}
-    evaluated = {name: run for name, run in runs.items() if summaries[name]["end"]}
+    """Each task of a mix is shown like a run, below the mix's own verdict."""
+    summaries, shown = {}, dict[str, tuple[Run, str]]()
+    for name, run in runs.items():
+        summaries[name] = run.summary
+        for task, summary in each_task(summaries[name]).items():
+            title = f"{name}: {task}" if task else name
+            summaries[title], shown[title] = summary, (run, task)
+    evaluated = {name: part for name, part in shown.items() if summaries[name]["end"]}
     is_judged = any(summaries[name]["end"]["judge"] is not None for name in evaluated)
     scores = ["reward", "judge"] if is_judged else ["reward"]
     kl = ["kl"] if any(summaries[name]["end"]["kl"] is not None for name in evaluated) else []
-    lines, plots = {name: list(stretches(run)) for name, run in evaluated.items()}, {}
-    metrics = {name: list(RunFolder(run.path).sound_metrics().values()) for name, run in runs.items()}
+    lines, plots = {name: list(stretches(*part)) for name, part in evaluated.items()}, {}
+    metrics = {name: _metrics(*part) for name, part in shown.items()}
     tags = dict.fromkeys(tag for logged in metrics.values() for line in logged[:1] + logged[-1:] for tag in line)
     parts = parts if len(parts := [tag for tag in tags if tag.startswith("reward/")]) > 1 else []
     if evaluated:
@@ -43,18 +51,20 @@ def write_report(path: Path, runs: Mapping[str, Run], audits: Mapping[str, Mappi
         plots["Held out, with 95% intervals"] = [plot_runs(lines, "iteration", row) for row in rows]
     if kl:
         plots["Against KL"] = [plot_runs(lines, "kl", scores)]
-    if len(evaluated) > 1 and (sweep := find_sweep(evaluated.values())):
+    if len(ended := dict.fromkeys(run for run, _ in evaluated.values())) > 1 and (sweep := find_sweep(ended)):
         plots[f"The sweep over {sweep.setting}"] = [plot_sweep(sweep, [*scores, *kl])]
     if trained := [*(tag for tag in tags if _TRAINING_TAGS.fullmatch(tag)), *parts]:
         plots["Training"] = [plot_training(metrics, row) for row in _in_rows(trained)]
     page = _template().render(
         title=path.parent.name,
         runs=[
-            {"name": name, "summary": summary, "answers": _answers(runs[name], summary), "top": _top(runs[name])}
+            {"name": name, "summary": summary, "answers": [], "top": []}
+            | ({"answers": _answers(*shown[name], summary), "top": _top(*shown[name])} if name in shown else {})
             for name, summary in summaries.items()
         ],
         plots=plots,
         settings=differing_settings(runs.values()),
+        compared=list(runs),
         audits=[{"name": name, "plot": plot_audit(audit), **audit} for name, audit in audits.items()],
     )
     write_file(path, page.encode(errors="backslashreplace"))
@@ -64,24 +74,32 @@ def _in_rows(panels: list[str]) -> list[list[str]]:
     return [panels[at : at + 3] for at in range(0, len(panels), 3)]
 
 
-def _top(run: Run) -> list[dict[str, Any]]:
+def _metrics(run: Run, task: str) -> list[dict[str, float]]:
+    """The update is of all tasks together."""
+    lines = RunFolder(run.path).sound_metrics().values()
+    shared = ({tag: value for tag, value in line.items() if tag.startswith(("iteration", "ppo/"))} for line in lines)
+    return [metrics_of(task, line) | of_all for line, of_all in zip(lines, shared, strict=True)]
+
+
+def _top(run: Run, task: str) -> list[dict[str, Any]]:
     """The highest-scoring responses that it trained on. Of those that tie, the latest."""
     try:
         files = RunFolder(run.path).response_files("trajectories").values()
-        return find_responses(list(files), Query("best"), _TOP_SHOWN)[0]
+        return find_responses(list(files), Query("best", task=task), _TOP_SHOWN)[0]
     except InputError as error:
         log.warning("%s. The report leaves out that run's highest-scoring responses.", str(error).rstrip("."))
         return []
 
 
-def _answers(run: Run, summary: Mapping[str, Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+def _answers(run: Run, task: str, summary: Mapping[str, Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """The same prompts, answered with the same random numbers. They are evenly spaced, not picked."""
     if not summary["end"]:
         return []
     files = [RunFolder(run.path).response_file("evaluations", summary[end]["iteration"]) for end in ("start", "end")]
     if not all(file.exists() for file in files):
         return []
-    before, after = (read_table(file).to_pylist() for file in files)
+    rows = ((row for table in task_tables(read_table(file)) for row in table.to_pylist()) for file in files)
+    before, after = ([row for row in its if row.get("task", "") == task] for its in rows)
     pairs = [pair for pair in zip(before, after, strict=False) if pair[0]["prompt"] == pair[1]["prompt"]]
     return pairs[:: max(len(pairs) // _ANSWERS_SHOWN, 1)][:_ANSWERS_SHOWN]
 

@@ -16,6 +16,7 @@ from ...evaluation.answers import HeldOutAnswers
 from ...evaluation.evaluator import Evaluator, Record
 from ...evaluation.guard import Decision, Guard
 from ...evaluation.guarded import GuardedEvaluator
+from ...evaluation.tasks import Guards, TaskAnswers
 from ...evaluation.verdict import DPO_ADVICE, Objective
 from ...learner.dpo import DPO, DPOLearner, DPOSpec, Side
 from ...learner.supervised import MODEL
@@ -90,8 +91,8 @@ class DPOJob(OfflineJob[DPOSettings]):
         self._guard = Guard(
             GuardSettings(**dict(settings.guard)), objective, self.iterations, prompts.is_held_out, DPO_ADVICE
         )
-        guarded = GuardedEvaluator(HeldOutAnswers(workers, prompts), self._guard, policy, record, bool(checkpoint))
-        return [_Judged(guarded, policy)]
+        answers, guards = TaskAnswers({"": HeldOutAnswers(workers, prompts)}), Guards({"": self._guard}, {"": 1})
+        return [_Judged(GuardedEvaluator(answers, guards, policy, record, bool(checkpoint)), policy)]
 
     def _score_with_the_reference(self, done: int) -> None:
         """Always in the first epoch's batches, so that a resumed run rounds as the first one did."""
@@ -147,7 +148,7 @@ class DPOJob(OfflineJob[DPOSettings]):
 
     def _needs(self, session: Session) -> Needs:
         needs, sampling = super()._needs(session), self._sampling
-        return needs._replace(workers=sampling and WorkerNeeds(sampling.worker, sampling.prompts, needs.compute))
+        return needs._replace(workers=sampling and WorkerNeeds(sampling.worker, {"": sampling.prompts}, needs.compute))
 
 
 def _with_reference(samples: Sequence[Sample], logprobs: Sequence[float]) -> list[Sample]:

@@ -9,54 +9,59 @@ from ...evaluation.answers import HeldOutAnswers
 from ...evaluation.evaluator import Evaluator, Record
 from ...evaluation.guard import Decision, Guard, Rollback
 from ...evaluation.guarded import GuardedEvaluator
+from ...evaluation.tasks import Guards, TaskAnswers
 from ...learner.ppo import PPOLearner, PPOSpec
-from ...monitor.metrics import rollout_metrics, update_metrics
+from ...monitor.metrics import metrics_of, mixed_rollout_metrics, update_metrics
 from ...monitor.progress import Stopwatch
 from ...rollout_workers.worker import WorkerSpec
 from ...storage.checkpoints import Checkpoint
 from ...storage.files import FileChunk
 from ...storage.run import Metrics
 from ...storage.run_folder import RunFolder
-from ...storage.trajectories import Batch
+from ...storage.trajectories import Batch, Trajectories
 from ..job import Job, Step
 from ..protocols import Actors, restore
 from ..results import save_best, save_policy, say_if_it_grew
 from ..session import Session
 from ..workers import TrainedPolicy, Workers
+from .levels import Levels
 from .notices import Notices
 from .plan import Plan
 from .rollouts import Rollouts
 from .settings import TrainSettings
 
 
-class OnlineJob(Job[Batch]):
+class OnlineJob(Job[dict[str, Batch]]):
     logs_times = True
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self.iterations = plan, plan.settings.iterations
         self._watch = Stopwatch()
-        has_chats = any(isinstance(prompt, list) for _, prompt in plan.prompts.training.prompts)
-        self._notices = Notices(plan.settings, has_chats)
+        self._prompts, self._notices = plan.task_prompts, {}
+        for name, task in plan.settings.by_task.items():
+            has_chats = any(isinstance(prompt, list) for _, prompt in self._prompts[name].training.prompts)
+            self._notices[name] = Notices(task, has_chats, name)
 
-    def next_batch(self, iteration: int) -> Batch:
+    def next_batch(self, iteration: int) -> dict[str, Batch]:
         """The workers sample with their copy of the policy, and score with the frozen models."""
         with self._watch("rollout"):
             return self._rollouts.collect(iteration)
 
-    def step(self, iteration: int, batch: Batch) -> Step:
+    def step(self, iteration: int, batch: dict[str, Batch]) -> Step:
         """The learner takes its epochs, and the workers get its weights."""
-        trained_on = batch.chosen.scored()
+        trained_on = Trajectories.join(task.chosen for task in batch.values()).scored()
         with self._watch("update"):
-            update = self._learner.call(PPOLearner.update, iteration, trained_on) if len(trained_on) else None
+            centred = self._levels.centred(trained_on)
+            update = self._learner.call(PPOLearner.update, iteration, centred) if len(centred) else None
         with self._watch("broadcast"):
             self._rollouts.broadcast(iteration, self._learner.publish(PPOLearner.publish))
 
         self._folder.write_responses("trajectories", iteration, trained_on)
-        metrics = rollout_metrics(iteration, batch, self._workers.pool.ready())
-        if update:
-            metrics |= update_metrics(update, on_policy=metrics["rollout/staleness"] == 0)
-        self._notices.check(iteration, trained_on, update, metrics)
-        return Step(metrics | self._watch.laps, _why_idle(metrics))
+        metrics = mixed_rollout_metrics(iteration, batch, self._workers.pool.ready())
+        of_update = update_metrics(update, on_policy=metrics["rollout/staleness"] == 0) if update else {}
+        for task in batch:
+            self._notices[task].check(iteration, trained_on, update, metrics_of(task, metrics) | of_update)
+        return Step(metrics | of_update | self._watch.laps, _why_idle(of_update))
 
     def is_evaluation_due(self, iteration: int) -> bool:
         return self.settings.eval.size > 0 and (
@@ -64,7 +69,7 @@ class OnlineJob(Job[Batch]):
         )
 
     def decide(self, iteration: int, metrics: Metrics) -> Decision:
-        return self._guarded.guard.decide(iteration, metrics.get("kl/beta", self.settings.kl.beta))
+        return self._guarded.guards.decide(iteration, metrics.get("kl/beta", self.settings.kl.beta))
 
     def roll_back(self, rollback: Rollback, pinned: Checkpoint) -> None:
         self._learner.call(PPOLearner.begin_rollback, rollback.beta, pinned.files)
@@ -73,28 +78,33 @@ class OnlineJob(Job[Batch]):
         self._guarded.note(rollback)
 
     def attach(self, actors: Actors, folder: RunFolder) -> None:
-        settings, plan = self.settings, self._plan
-        self._learner, self._folder, self._workers = actors.learner, folder, Workers(actors.workers, plan.worker)
-        self._rollouts = Rollouts(self._workers, plan.prompts, settings.rollout, settings.seed, settings.iterations)
+        self._learner, self._folder, self._workers = actors.learner, folder, Workers(actors.workers, self._plan.worker)
+        self._rollouts = Rollouts(self._workers, self._prompts, self.settings)
 
     def start(self, record: Record, checkpoint: Checkpoint | None) -> list[Evaluator]:
-        settings, prompts = self.settings, self._plan.prompts
+        settings, answers, guards = self.settings, {}, {}
+        for name, task in settings.by_task.items():
+            prompts, probing = self._prompts[name], task.guard if task.probes_evaluations else None
+            answers[name] = HeldOutAnswers(self._workers.by_task[name], prompts, probing)
+            guards[name] = Guard(task.guard, task.objective, task.iterations, prompts.is_held_out)
         # Only a rollback needs more of the best state than the policy.
         pinned = PPOLearner.checkpoint if settings.guard.action == "rollback" else PPOLearner.policy_files
         self._guarded = GuardedEvaluator(
-            HeldOutAnswers(self._workers, prompts, settings.guard if settings.probes_evaluations else None),
-            Guard(settings.guard, settings.objective, settings.iterations, prompts.is_held_out),
+            TaskAnswers(answers),
+            Guards(guards, settings.weights),
             TrainedPolicy(self._learner, self._workers, pinned),
             record,
             renews=bool(checkpoint and settings.eval.size),
         )
         restore(self._learner, checkpoint)
+        self._levels = Levels(settings, checkpoint)
         self._rollouts.restore(self._learner, checkpoint)
         self._rollouts.broadcast(checkpoint.iteration if checkpoint else 0, self._learner.publish(PPOLearner.publish))
         return [self._guarded] if settings.eval.size else []
 
     def checkpoint_files(self) -> Iterator[FileChunk]:
-        return self._rollouts.older_weights(self._learner)
+        yield from self._rollouts.older_weights(self._learner)
+        yield from self._levels.checkpoint_files()
 
     def drop_work(self) -> None:
         self._rollouts.cancel()
@@ -115,7 +125,7 @@ class OnlineJob(Job[Batch]):
             plan.check_fits(plan.places(session.nodes, session.device))
 
     def summary(self) -> dict[str, Any]:
-        return {"inputs": self._plan.inputs(), "held_out": self._plan.prompts.is_held_out}
+        return {"inputs": self._plan.inputs(), "held_out": all(each.is_held_out for each in self._prompts.values())}
 
     def specs(self) -> tuple[WorkerSpec, PPOSpec]:
         return self._plan.worker, self._plan.learner

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from ...config.errors import printable
+from ...config.tasks import about
 from ...evaluation.causes import why_rewards_tie
 from ...storage.run import Metrics
 from ...storage.scores import all_tie
@@ -30,8 +31,9 @@ _OUTLIERS_NAMED = 5
 
 
 class Notices:
-    def __init__(self, settings: TrainSettings, has_chats: bool) -> None:
-        self._settings, self._has_chats = settings, has_chats
+    def __init__(self, settings: TrainSettings, has_chats: bool, task: str = "") -> None:
+        """For one task. It is shown the whole batch, and that task's metrics."""
+        self._settings, self._has_chats, self._task = settings, has_chats, task
         self._given: set[str] = set()
         self._outliers_left = _OUTLIERS_NAMED
 
@@ -48,13 +50,14 @@ class Notices:
                 "Make it depend only on its row, its seed and the policy's actions; rollout/ended/lost gives the share."
             )
         if iteration == 1:  # later, a policy that has mastered its task ties too
-            texts += self._on_first_batch(trained_on, metrics)
+            texts += self._on_first_batch(Trajectories(trained_on).of(self._task), metrics)
         outliers = update.outliers if update and self._settings.has_reward else ()
-        for row in [row for row in outliers if not trained_on[row].is_forfeit][: self._outliers_left]:
+        outliers = [row for row in outliers if trained_on[row].task == self._task and not trained_on[row].is_forfeit]
+        for row in outliers[: self._outliers_left]:
             self._outliers_left -= 1
             texts.append(_on_outlier(trained_on[row]))
         for text in texts:
-            log.warning("Iteration %d: %s", iteration, printable(text))
+            log.warning("Iteration %d: %s", iteration, printable(about(self._task, text)))
 
     def _is_new(self, tag: str) -> bool:
         is_new = tag not in self._given

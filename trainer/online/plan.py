@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from ...cluster.resources import Node
 from ...config.algorithms import ALGORITHMS
 from ...config.errors import InputError
 from ...config.functions import is_function, stored_function
+from ...config.tasks import about, each_task, naming
 from ...data.layouts import say_prompt_column
 from ...data.prompts import Prompts, Purpose
 from ...learner.engine import EngineSpec
@@ -21,6 +22,7 @@ from ...models.footprint import footprint
 from ...rollout_workers.stages import ReferenceSpec
 from ...rollout_workers.worker import WorkerSpec
 from ..defaults import sized
+from ..inputs import joined_inputs
 from ..needs import LearnerNeeds, Needs, WorkerNeeds, as_planned
 from ..sizing import Place, check_fits, lay_out
 from ..worker_plan import plan_workers, worker_inputs
@@ -33,10 +35,15 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Plan:
     settings: TrainSettings
-    prompts: Prompts
+    prompts: Prompts  # of its first task
     worker: WorkerSpec
     critic: RewardCritic | None
     functions: UserFunctions
+    tasks: Mapping[str, "Plan"] = field(default_factory=dict)  # of a mix: each as it would be alone, and not sized
+
+    @property
+    def task_prompts(self) -> dict[str, Prompts]:
+        return {name: plan.prompts for name, plan in (self.tasks or {"": self}).items()}
 
     @property
     def learner(self) -> PPOSpec:
@@ -56,11 +63,13 @@ class Plan:
         )
 
     def inputs(self) -> dict[str, Any]:
-        return worker_inputs(self.settings, self.worker, self.prompts) | {"functions": self.functions.fingerprints}
+        tasks = (self.tasks or {"": self}).items()
+        inputs = joined_inputs({name: worker_inputs(its.settings, its.worker, its.prompts) for name, its in tasks})
+        return inputs | {"functions": self.functions.fingerprints}
 
     def needs(self, nodes: Sequence[Node], device: str) -> Needs:
         settings = self.settings
-        workers = WorkerNeeds(self.worker, self.prompts, compute := as_planned(settings.precision, device, nodes))
+        workers = WorkerNeeds(self.worker, self.task_prompts, compute := as_planned(settings.precision, device, nodes))
         models = {"policy": workers.policy}
         if settings.ppo.has_separate_critic:
             critic = footprint(self.critic.model, settings.lora, is_classifier=True) if self.critic else workers.policy
@@ -89,7 +98,35 @@ class Plan:
         check_fits(places, partial(_remedies, self.settings))
 
 
+def plan_run(settings: TrainSettings, prompts: Mapping[str, Prompts], recorded: Mapping[str, Any]) -> Plan:
+    """`prompts` are by task."""
+    plans, inputs = {}, each_task(recorded)
+    for name, task in settings.by_task.items():
+        with naming(name):
+            plans[name] = make_plan(task, prompts[name], inputs.get(name, recorded))
+        _warn_of_blind_spots(name, task, settings.weights[name] / sum(settings.weights.values()))
+    tightest = min(plans.values(), key=lambda plan: plan.worker.rollout.new_tokens)
+    settings = settings.model_copy(update={"rollout": tightest.worker.rollout})
+    if any(plan.worker.rollout != settings.rollout for plan in plans.values()):  # max_new_tokens=auto must suit all
+        return plan_run(settings, prompts, recorded)
+    worker = WorkerSpec.of({name: plan.worker for name, plan in plans.items()})
+    return replace(next(iter(plans.values())), settings=settings, worker=worker, tasks=plans if settings.tasks else {})
+
+
+def _warn_of_blind_spots(name: str, task: TrainSettings, share: float) -> None:
+    if task.guard.action != "warn" and not (task.has_judge or task.probes_evaluations):
+        text = "With no judge and no probes, the guard can't see a hack. It acts only if the reward falls."
+        log.warning("%s", about(name, text))
+    if share < 1 and share * task.rollout.batch_size < 2 and task.rollout.samples_per_prompt == 1:
+        log.warning(
+            "Task %s gets under two responses in a batch. One that goes unscored then has no worst reward to take, "
+            "and is left out, which may pay. Raise its weight or rollout.batch_size.",
+            name,
+        )
+
+
 def make_plan(settings: TrainSettings, prompts: Prompts, recorded: Mapping[str, Any]) -> Plan:
+    """Of one task."""
     ppo, rollout, reference = settings.ppo, settings.rollout, settings.reference
     _warn_of_idle_settings(settings)
     worker = plan_workers(settings, rollout, reference, prompts, recorded, rollout.batch_size, settings.iterations)
@@ -139,8 +176,6 @@ def _warn_of_idle_settings(settings: TrainSettings) -> None:
         log.warning("kl.beta is 0, so the KL to reference.model is measured, but nothing is learned from it.")
     if settings.guard.action != "warn" and settings.eval.every >= settings.iterations:
         log.warning("The guard acts at evaluations, and none comes before the run's end. Lower eval.every.")
-    if settings.guard.action != "warn" and not (settings.has_judge or settings.probes_evaluations):
-        log.warning("With no judge and no probes, the guard can't see a hack. It acts only if the reward falls.")
     if settings.guard.on and settings.guard.action == "warn":
         log.warning("guard.on has no effect while guard.action is warn. Set that to stop or rollback.")
     if teacher and settings.rollout.sampling.truncates:
