@@ -132,5 +132,6 @@ class Guards:
                     scores = np.concatenate([each.scores[name] for each in evaluations])
                     own[:, at] /= (scores[np.isfinite(scores)].std() if np.isfinite(scores).any() else 0) or 1
                 own[:, 0] = own[:, 0] if any(each.has_judge for each in evaluations) else own[:, 1]
+            own[:, np.isinf(own).all(0)] = 0  # a score that it never has must not decide for the others
             merits += self.weights[task] * own
         return [iterations[at] for at in np.lexsort(-merits.T[::-1])]

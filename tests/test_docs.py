@@ -48,6 +48,7 @@ def test_a_setting_without_a_description_is_refused(generator):
 def test_every_setting_is_documented(schema):
     names = set(fields_of(schema))
     leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
+    leaves = {re.sub(r"^tasks\.NAME\.(?!weight)", "", name) for name in leaves}  # a task's keys are those of the top
     keys = {re.sub(r"^(reward|judge|(eval\.)?(prompts|data))\.", "", name) for name in leaves}
     assert keys <= {name.replace(".N.", ".") for name in named_in("settings.md")}
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from ...config.agents import EnvironmentSettings, OutsideAgentSettings, Tools
 from ...config.sections import DataSource, Positive, Section
@@ -22,7 +22,7 @@ class TaskEvalSettings(Section):
 
 class TaskSettings(Section):
     prompts: DataSource | None = None  # this task's `prompts`
-    reward: _Scorers = []  # its `reward`  # noqa: RUF012
+    reward: _Scorers = Field(default_factory=list)  # its `reward`
     judge: AnyScorer | None = None  # its `judge`
     tools: Tools = ()  # its `tools`
     environment: EnvironmentSettings | None = None  # its `environment`
