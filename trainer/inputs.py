@@ -39,7 +39,9 @@ def joined_inputs(tasks: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     own = {task: {key: its[key] for key in _OF_A_TASK if key in its} for task, its in tasks.items()}
     shared = {key: value for its in tasks.values() for key, value in its.items() if key not in _OF_A_TASK}
     revisions = {model: revision for its in tasks.values() for model, revision in its["revisions"].items()}
-    return shared | {"revisions": revisions, "chat": any(its["chat"] for its in tasks.values()), "tasks": own}
+    stops = list(dict.fromkeys(stop for its in tasks.values() for stop in its["stops"]))  # a checkpoint's, as a model
+    has_chats = any(its["chat"] for its in tasks.values())
+    return shared | {"revisions": revisions, "chat": has_chats, "stops": stops, "tasks": own}
 
 
 def scores_differ(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -95,7 +95,7 @@ def test_a_none_for_a_group_that_ties_is_not_replaced_by_what_other_company_woul
 def test_an_episode_that_loses_its_environment_gets_the_worst_reward():
     def ended(response):
         ending = Ending.LOST if "x" in response.completion_text else Ending.ANSWER
-        return replace(response, episode=SimpleNamespace(ending=ending))
+        return replace(response, episode=SimpleNamespace(ending=ending, error=None))
 
     batch = settled(["a", "bb", "xxx"], [0, 1, 2], length, environment=True, edit=ended)
     assert batch.rewards().tolist() == [1, 2, 0]

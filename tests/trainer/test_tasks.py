@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pytest
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kleash.api import InputError, evaluate, load_run, report, resume, sample, train
 from kleash.config.algorithms import ALGORITHMS
@@ -12,6 +13,7 @@ from kleash.storage.trajectories import Trajectories
 from kleash.trainer.online.plan import plan_run
 from kleash.trainer.online.settings import TrainSettings
 from support import outside
+from support.agents import save_agent
 from support.guarded import PROMPTS, hackable_task, one_at_most, outcome
 from support.models import save_bert
 from support.quick_tools import quick_tools
@@ -143,6 +145,19 @@ def test_the_plan_counts_a_model_that_tasks_share_once(task, tmp_path):
     assert "one+two/bert" in kleash_here("train", write_settings(tmp_path / "mix.yaml", mix), "--plan").stdout
 
 
+def test_a_base_models_end_of_turn_stops_only_the_task_that_chats_and_is_recorded_for_the_run(task, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(model := save_agent(tmp_path))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<u>"]})
+    tokenizer.chat_template = "{% for m in messages %}<t>{{ m.content }}<u>{% endfor %}"
+    tokenizer.save_pretrained(model)
+    prompts = {"text": ["b"], "chat": [[{"role": "user", "content": "b"}]]}
+    mix = mix_of(task, {name: {"prompts": its, "reward": count_a} for name, its in prompts.items()})
+    settings = load_settings(TrainSettings, mix, {"model": model})
+    plan, end = plan_run(settings, settings.load_tasks(), {}), tokenizer.convert_tokens_to_ids("<u>")
+    assert [each.model.further_stops for each in plan.worker.by_task.values()] == [(), (end,)]
+    assert plan.inputs()["stops"] == list(plan.worker.model.further_stops) == [end]
+
+
 def test_responses_fit_beside_every_tasks_prompts(task):
     tasks = {"short": {"prompts": ["b"], "reward": count_a}, "long": {"prompts": ["b" * 20], "reward": count_a}}
     settings = load_settings(TrainSettings, mix_of(task, tasks, {"rollout.max_new_tokens": "auto"}))
@@ -227,6 +242,16 @@ def test_files_have_the_same_columns_when_a_task_is_missing_and_a_new_judge_sees
         summary["evidence"],
         summary["tasks"]["two"]["evidence"],
     )
+
+
+@pytest.mark.slow
+def test_tasks_share_a_reward_model_that_was_passed_as_an_object(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model = AutoModelForSequenceClassification.from_pretrained(save_bert(tmp_path / "bert"))
+    tasks = {name: {"prompts": task["prompts"], "reward": model} for name in ("one", "two")}
+    run = train(mix_of(task, {}), tasks=tasks, out=tmp_path / "run", iterations=1)
+    assert len(list((run.path / "models").iterdir())) == 1
+    assert {"tasks/one/reward/bert", "tasks/two/reward/bert"} <= resume(run, iterations=2).metrics[1].keys()
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def plan_run(settings: TrainSettings, prompts: Mapping[str, Prompts], recorded: 
     for name, task in settings.by_task.items():
         with naming(name):
             plans[name] = make_plan(task, prompts[name], inputs.get(name, recorded))
-        _warn_of_blind_spots(name, task, settings.weights[name] / sum(settings.weights.values()))
+        _warn_of_blind_spots(name, task, prompts[name], settings.weights[name] / sum(settings.weights.values()))
     tightest = min(plans.values(), key=lambda plan: plan.worker.rollout.new_tokens)
     settings = settings.model_copy(update={"rollout": tightest.worker.rollout})
     if any(plan.worker.rollout != settings.rollout for plan in plans.values()):  # max_new_tokens=auto must suit all
@@ -113,7 +113,11 @@ def plan_run(settings: TrainSettings, prompts: Mapping[str, Prompts], recorded: 
     return replace(next(iter(plans.values())), settings=settings, worker=worker, tasks=plans if settings.tasks else {})
 
 
-def _warn_of_blind_spots(name: str, task: TrainSettings, share: float) -> None:
+def _warn_of_blind_spots(name: str, task: TrainSettings, prompts: Prompts, share: float) -> None:
+    if name and task.eval.size and not prompts.is_held_out:
+        log.warning(
+            "Task %s is evaluated on prompts that it trains on. Set tasks.%s.eval.prompts to others.", name, name
+        )
     if task.guard.action != "warn" and not (task.has_judge or task.probes_evaluations):
         text = "With no judge and no probes, the guard can't see a hack. It acts only if the reward falls."
         log.warning("%s", about(name, text))
