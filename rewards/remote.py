@@ -92,9 +92,11 @@ class UrlScorer(Scorer):
             raise ScorerError.on(batch, self.name, str(error)) from None
 
     def _query(self, batch: ScoringBatch, place: int) -> _Query:
-        prompt, prompt_ids, response_ids = batch.prompts[place], batch.prompt_ids[place], batch.completion_ids[place]
-        response = decoded_after(self.decode, prompt_ids, response_ids)
-        prompt = plain_text(prompt) if isinstance(prompt, str) else self.decode(prompt_ids)  # plain text has no BOS
+        given, ids = batch.prompts[place], batch.prompt_ids[place] if batch.prompt_ids else None
+        prompt = plain_text(given) if ids is None or isinstance(given, str) else self.decode(ids)  # text has no BOS
+        response = (
+            batch.completions[place] if ids is None else decoded_after(self.decode, ids, batch.completion_ids[place])
+        )
         return _Query(prompt + response, prompt, _as_json(answer_in(batch.columns[place], self.labels)))
 
     def _reward(self, query: _Query) -> float | None:

@@ -77,7 +77,7 @@ def plan_workers(
     datasets = [prompts.training.rows, prompts.evaluation.rows]
     environment = agent.code.factory if isinstance(agent, ToolLoopSpec) else None
     run = RunContext(model, datasets, batch_size, not settings.uses_ray, revisions, environment, rollout.stop)
-    scorers = _describe_scorers(settings, run, OWN_REWARDS if agent else ())
+    scorers = _describe_scorers(settings, replace(run, sandbox=settings.sandbox), OWN_REWARDS if agent else ())
     stages += [ScoringSpec(scorer, iterations) for scorer in scorers]
     if isinstance(agent, ToolLoopSpec):
         agent = replace(agent, copies_environments=any(scorer.environment for scorer in scorers))

@@ -77,3 +77,15 @@ def test_a_secret_in_a_tasks_scorer_is_not_stored_and_is_asked_for_again(file):
     with pytest.raises(InputError, match=r"give these again.*tasks\.maths\.reward\.0\.url"):
         loaded(file)
     assert loaded(file, url).tasks == given.tasks
+
+
+def test_tasks_from_elsewhere_are_stored_and_read_back(file):
+    given = loaded(
+        file,
+        "tasks.sums={prompts: {gym: chain_sum, size: 50}, reward: gym}",
+        "tasks.agent.tools.1.mcp=[python, server.py]",
+        "tasks.game.environment.openenv=http://localhost:8000",
+    )
+    assert (given.tasks["sums"].prompts.options, len(given.tasks["agent"].tools)) == ({"size": 50}, 2)
+    file.write_text(to_yaml(given))
+    assert loaded(file).tasks == given.tasks
