@@ -208,6 +208,7 @@ def test_an_unscored_response_gets_the_worst_reward_of_its_own_task(task, tmp_pa
     assert (len(one), run.metrics[0]["tasks/two/rollout/unscored"], set(two.rewards())) == (32, 0, {-50})
 
 
+@pytest.mark.slow
 def test_stale_batches_and_resampling_keep_the_shares_and_resume(task, tmp_path):
     rollout = {"samples_per_prompt": 2, "resample_tied": 2, "max_staleness": 1}
     mix = pair(task, {"algorithm": "grpo", "rollout": rollout, "eval.size": 0})
