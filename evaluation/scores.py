@@ -11,7 +11,7 @@ import numpy as np
 from ..monitor.intervals import problems_of
 from ..monitor.metrics import Means, measures
 from ..storage.trajectories import Trajectories, numbers
-from ..storage.trajectory import JUDGE
+from ..storage.trajectory import AGENT_REWARD, JUDGE
 from .changes import Change, paired_change
 
 
@@ -21,8 +21,12 @@ def exploit_in(responses: Trajectories) -> str | None:
 
 
 def _lacks_a_score(responses: Trajectories) -> np.ndarray:
-    """1 or 0. A None counts even where it can't be blamed: one that doesn't depend on the response never changes."""
-    return numbers(bool(response.forfeits) or None in response.scores.values() for response in responses)
+    """1 or 0. A None counts even where it can't be blamed: one that doesn't depend on the response never changes.
+
+    But an agent that returns its answer never gives a reward, and that would hide whatever else goes unscored.
+    """
+    parts = ([score for name, score in each.scores.items() if name != AGENT_REWARD] for each in responses)
+    return numbers(bool(each.forfeits) or None in scores for each, scores in zip(responses, parts, strict=True))
 
 
 @dataclass(frozen=True)

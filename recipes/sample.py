@@ -13,6 +13,7 @@ from pydantic import Field
 from ..config.agents import AgentSettings, TurnSettings
 from ..config.errors import InputError, RunError
 from ..config.loading import layered, load_settings
+from ..config.notices import one_command
 from ..config.sections import Count, NonNegative, Texts, Whole
 from ..config.tasks import each_task
 from ..config.train import WorkerSettings
@@ -42,6 +43,7 @@ class _SampleSettings(AgentSettings):
 
 
 @accepts_loaded_models
+@one_command()
 def sample(
     model: Run | str | os.PathLike[str],
     prompts: str | Sequence[Prompt] | None = None,

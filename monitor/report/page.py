@@ -99,9 +99,14 @@ def _answers(run: Run, task: str, summary: Mapping[str, Any]) -> list[tuple[dict
     if not all(file.exists() for file in files):
         return []
     rows = ((row for table in task_tables(read_table(file)) for row in table.to_pylist()) for file in files)
-    before, after = ([row for row in its if row.get("task", "") == task] for its in rows)
+    before, after = (_one_of_each([row for row in its if row.get("task", "") == task]) for its in rows)
     pairs = [pair for pair in zip(before, after, strict=False) if pair[0]["prompt"] == pair[1]["prompt"]]
     return pairs[:: max(len(pairs) // _ANSWERS_SHOWN, 1)][:_ANSWERS_SHOWN]
+
+
+def _one_of_each(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An episode's rows all have its transcript and its scores."""
+    return list({row.get("episode", at): row for at, row in enumerate(rows)}.values())
 
 
 @cache

@@ -1,7 +1,9 @@
 """Whole runs of agents that talk to the endpoint, with a random model."""
 
+import importlib
 import json
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,12 @@ from transformers import AutoModelForCausalLM
 
 from kleash.api import RunError, audit, evaluate, report, resume, sample, train
 from kleash.config.algorithms import ALGORITHMS
+from kleash.evaluation.scores import EvaluationScores
 from kleash.models.compute import Compute
+from kleash.models.text import PolicyTokenizer
+from kleash.storage.trajectories import Trajectories
 from support import outside
+from support.agents import Script, save_agent
 from support.models import plain_log_probs
 from support.runs import changed, kleash_here, plan_of, shard_of, trajectories, weights_hash
 
@@ -83,6 +89,13 @@ def test_breaking_the_agent_never_pays_and_an_episode_with_no_call_is_left_out(a
     assert caplog.text.count("KeyError: 'no such thing'") == caplog.text.count("never called the endpoint") == 1
 
 
+def test_the_verdict_counts_broken_episodes_of_an_agent_that_gives_no_reward_of_its_own(finished):
+    stored = Trajectories.read(finished.path / "evaluations" / "000000.parquet")
+    answered = [replace(each, scores={"reward/agent": None, "reward/math": 1.0}) for each in stored]
+    answered[0] = replace(answered[0], forfeits=("reward/math",))
+    assert EvaluationScores.of(0, Trajectories(answered)).scores["unscored"].tolist() == [1] + [0] * 7
+
+
 def test_a_run_whose_agent_always_fails_stops_with_the_cause(agent_task, tmp_path):
     settings = with_agent(agent_task, "misbehave", prompts=[{"prompt": "b", "how": "raises"}])
     with pytest.raises(RunError, match=r"(?s)Nothing was learned.*KeyError: 'no such thing'"):
@@ -101,6 +114,23 @@ def test_scorers_read_the_answer_that_the_agent_returns(agent_task, is_chat):
     with closing(plan.worker.build(Compute())) as worker:
         assert worker.run(shard_of(plan, 1)).scores()["reward/exact_match"].tolist() == [1]
     assert seen == [[{"role": "assistant", "content": "a"}] if is_chat else "a"]
+
+
+def test_an_answer_is_not_taken_for_part_of_the_thought_that_the_template_opened(tmp_path):
+    model = save_agent(tmp_path / "model")
+    (file := model / "chat_template.jinja").write_text(file.read_text().replace("<a>{% endif", "<a><think>{% endif"))
+
+    def solve(prompt):
+        agent = importlib.import_module("support.outside")
+        return agent.ask([agent.user(prompt)])["content"].rpartition("</think>")[2]
+
+    given = {"model": model, "agent": solve, "prompts": [{"prompt": "Hi", "answer": "42"}], "reward": "exact_match"}
+    plan = plan_of(given, {"rollout": {"workers": 0, "max_new_tokens": 32}, "eval.size": 0})
+    with closing(plan.worker.build(Compute())) as worker, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            worker._sampler, "generate", Script(PolicyTokenizer(plan.worker.model), ["Hm</think>42", "42"]).generate
+        )
+        assert [worker.run(shard_of(plan, 1))[0].scores["reward/exact_match"] for _ in range(2)] == [1, 0]
 
 
 @pytest.mark.slow
