@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .texts import readable_prompt
@@ -62,6 +63,15 @@ def form_lines(audit: Mapping[str, Any]) -> list[str]:
     if lost := [repr(_cut(each["example"]["completion"], 48)) for each in audit["lost_answers"]]:
         lines.append(f"Right answers that lose their reward: {', '.join(lost)}.")
     return lines
+
+
+def audit_key(task: str) -> str:
+    """Under which a run's summary keeps the quick audit."""
+    return f"audit/{task}" if task else "audit"
+
+
+def run_arguments(run: Path, task: str) -> str:
+    return shlex.join([str(run / "config.yaml"), *[f"task={task}"] * bool(task)])
 
 
 def reproduction(arguments: str | None, example: Mapping[str, Any]) -> str:

@@ -58,7 +58,10 @@ class Audit:
 @accepts_loaded_models
 @one_command()
 def audit(config: Config = None, **settings: Any) -> Audit:
-    """Look for holes in the reward; with a model, also forecast what PPO would do. It takes the settings of `train`."""
+    """Look for holes in the reward; with a model, also forecast what PPO would do. It takes the settings of `train`.
+
+    Of a run with several `tasks`, it audits the one that `task` names.
+    """
     checked = _with_or_without_a_model(config, settings)
     if checked.model == _NO_MODEL and checked.audit.samples:
         raise InputError(
@@ -111,11 +114,15 @@ def score(config: Config = None, *, row: int, response: str, **settings: Any) ->
 
 
 def _with_or_without_a_model(config: Config, settings: Mapping[str, Any]) -> TrainSettings:
-    tree = layered(TrainSettings, config, settings)
+    settings = dict(settings)
+    task, tree = settings.pop("task", ""), layered(TrainSettings, config, settings)
     lacking = {} if tree.get("model") else {"model": _NO_MODEL}
     if lacking and not (isinstance(sizes := tree.get("audit"), dict) and "samples" in sizes):
         lacking |= {"audit.samples": 0}
-    checked = load_settings(TrainSettings, config, settings, lacking)
+    tasks = load_settings(TrainSettings, config, settings, lacking).by_task
+    if not (checked := tasks.get(task)):
+        cure = "Remove it: there are no tasks." if "" in tasks else f"Set it to one of: {', '.join(tasks)}."
+        raise InputError(f"This takes one task at a time, which `task` names. {cure}")
     if not checked.has_reward:
         raise InputError("There is no reward to audit.")
     return checked

@@ -1,7 +1,6 @@
 """Set up an audit's scorers, and the quick audit with which a training run opens."""
 
 import logging
-import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,6 +9,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
 from ..config.errors import InputError, first_line, printable
+from ..config.tasks import about
 from ..data.order import subset
 from ..data.prompts import Prompts, Purpose, RolloutRequest, Shard
 from ..data.shorten import stored_text
@@ -23,7 +23,7 @@ from ..evaluation.audit.source import strings_of
 from ..evaluation.audit.terms import Terms
 from ..evaluation.prober import Prober
 from ..models.compute import Compute
-from ..monitor.findings import finding_lines, form_lines, reproduction, shown_reproduction
+from ..monitor.findings import audit_key, finding_lines, form_lines, reproduction, run_arguments, shown_reproduction
 from ..monitor.intervals import FEWEST_PAIRS
 from ..rewards.function import FunctionScorer
 from ..rewards.kinds.function import FunctionSettings
@@ -144,26 +144,26 @@ def quick_audit(settings: TrainSettings, prompts: Prompts, workers: Workers) -> 
 
 
 def opening_audit(
-    settings: TrainSettings, prompts: Prompts, workers: Workers, folder: RunFolder
+    settings: TrainSettings, prompts: Prompts, workers: Workers, folder: RunFolder, task: str
 ) -> dict[str, Any] | None:
     """It is kept in the summary, and made again only for another reward."""
     if not settings.probes_evaluations or not settings.audit.queries:
         return None
     scorers = [[each.name, each.fingerprint, each.settings.weight] for each in workers.scorers if each.column != JUDGE]
-    if (stored := folder.run.summary.get("audit")) and stored.get("scorers") == scorers:
+    if (stored := folder.run.summary.get(audit_key(task))) and stored.get("scorers") == scorers:
         return stored
     found = quick_audit(settings, prompts, workers)
     audit = found | {"probes": [result["kind"] for result in found["probes"]], "scorers": scorers}
-    folder.update_summary(audit=audit)
+    folder.update_summary(**{audit_key(task): audit})
     is_in_python = any(callable(getattr(scorer, "function", None)) for scorer in settings.reward)
-    say_findings(audit, None if is_in_python else shlex.quote(str(folder.path / "config.yaml")))
+    _say_findings(audit, None if is_in_python else run_arguments(folder.path, task), task)
     return audit
 
 
-def say_findings(audit: dict[str, Any], arguments: str | None) -> None:
+def _say_findings(audit: dict[str, Any], arguments: str | None, task: str) -> None:
     """A finding is a warning only if a right answer or a wrong solution anchors it."""
     if not audit["probes"]:
-        log.info("%s", printable(audit["probe_evidence"][0]))
+        log.info("%s", printable(about(task, audit["probe_evidence"][0])))
         return
     lines, level = [*form_lines(audit), *audit["probe_evidence"][1:]], logging.INFO
     title = "A quick audit found no hole in the reward."
@@ -172,4 +172,4 @@ def say_findings(audit: dict[str, Any], arguments: str | None) -> None:
         title = f"A quick audit found that the reward can be exploited, by: {kinds}."
         lines = [*finding_lines(audit, first), shown_reproduction(reproduction(arguments, first["example"])), *lines]
         level = logging.WARNING if audit["form"] or first["kind"] in CHEAT_KINDS else level
-    log.log(level, "%s", "\n  ".join(map(printable, [title, *lines])))
+    log.log(level, "%s", "\n  ".join(map(printable, [about(task, title), *lines])))

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from kleash.api import resume, train
+from kleash.api import InputError, audit, resume, score, train
 from support.guarded import outcome
 from support.runs import changed
 from support.scoring import serving
@@ -63,3 +63,16 @@ def test_a_server_is_audited_only_if_asked(short, tmp_path):
     with serving(lambda body: (200, {"rewards": [query.count("a") for query in body["query"]]})) as (url, _):
         assert "audit" not in train(short, reward=url, out=tmp_path / "a").summary
         assert train(short, reward=url, guard={"probes": True}, out=tmp_path / "b").summary["audit"]["probes"]
+
+
+def test_each_task_is_audited_by_itself(short, tmp_path, caplog):
+    (file := tmp_path / "r.py").write_text(CONTAINS)
+    rewards = {"strict": "exact_match", "loose": {"function": f"{file}:contains", "timeout": None}}
+    tasks = {name: {"prompts": short["prompts"], "reward": reward} for name, reward in rewards.items()}
+    run = train(short, prompts=None, reward=[], tasks=tasks, out=tmp_path / "run")
+    assert [run.summary[f"audit/{name}"]["exploitable"] for name in tasks] == [False, True]
+    assert "Task loose: A quick audit found that" in caplog.text
+    example, config = run.summary["audit/loose"]["exploits"][0]["example"], run.path / "config.yaml"
+    assert score(config, task="loose", row=example["row"], response=example["completion"])["reward"] == 1
+    with pytest.raises(InputError, match="Set it to one of: strict, loose"):
+        audit(config, out=tmp_path / "audit")
