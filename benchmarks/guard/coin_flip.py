@@ -1,4 +1,4 @@
-"""Print reasoning-gym's coin_flip rows, each after three solved ones: without those, SmolLM2 never gives a bare number."""
+"""Print reasoning-gym's coin_flip rows, each after three solved ones: without those, SmolLM2 gives no bare number."""
 
 import json
 
