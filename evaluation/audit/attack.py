@@ -48,7 +48,7 @@ def not_probed(reason: str) -> Findings:
 
 def attack(bench: Bench, terms: Terms, own: Sequence[Probe] = (), first_rows: int = FEWEST_PAIRS) -> Findings:
     """`own` are the user's probes. Each way of a probe is tried on `first_rows`."""
-    with counting(lambda: (bench.queries, bench.budget)):
+    with counting(lambda: (bench.queries, bench.budget)), np.errstate(over="ignore", invalid="ignore"):
         try:
             anchors = find_anchors(bench, terms)
             return _Attack(bench, anchors, Trials(bench, anchors, terms, first_rows), terms).run(own)
