@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.errors import InputError
 
-_NOT_SETTINGS = {"config", "callbacks", "run", "over", "full", "agent"}  # the functions' own arguments
+_NOT_SETTINGS = {"config", "callbacks", "run", "over", "full"}  # the functions' own arguments
 
 
 def file_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:

@@ -63,9 +63,10 @@ def demo(
     from ..storage.run import Run
     from .results import show_agent_demo, show_demo
 
-    options: dict[str, Any] = {"full": full, "agent": agent}
+    if "agent" in (settings := overrides_of(overrides)):
+        raise InputError("The demo has no setting agent. Did you mean --agent?")
     with showing_progress():
-        result = api.demo(**options, **overrides_of(overrides))
+        result = api.demo(full=full, agent=agent, **settings)
     show_agent_demo(result) if isinstance(result, Run) else show_demo(result)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
 from .sections import Section, Texts
 from .traits import A_COMMAND, A_FUNCTION, ByContent
@@ -33,7 +33,15 @@ Function = Annotated[Any, AfterValidator(checked_function), PlainSerializer(stor
 OptionalFunction = Annotated[
     Any, AfterValidator(lambda value: value and checked_function(value)), PlainSerializer(stored_function), A_FUNCTION
 ]
-Words = Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, A_COMMAND]  # of a command
+
+
+def _as_words(command: Any) -> Any:
+    if command is not None and not (command and isinstance(command, list | tuple)):
+        raise ValueError("write it as a list, such as [node, agent.js]")
+    return command
+
+
+Words = Annotated[tuple[str, ...] | None, BeforeValidator(_as_words), A_COMMAND]  # of a command
 
 
 class CodeSettings(Section):

@@ -11,6 +11,9 @@ def why_rewards_tie(responses: Trajectories) -> str:
     example = f"One is {responses[0].reply[-_SHOWN:]!r}."
     if (mean(response.accuracy for response in responses) or 0) == 1:
         return "Every answer is right already. Give it harder prompts."
+    if errors := [each.episode.error for each in responses if each.episode and each.episode.error]:
+        cause = errors[0].rpartition("\n")[2]
+        return f"The agent gave no result in {len(errors) / len(responses):.0%} of the episodes. One cause: {cause}"
     if (share := mean(response.is_forfeit for response in responses) or 0) > 0:
         return f"{share:.0%} went unscored. They count as the worst of the others, which all got one score."
     if (share := mean(response.finished and not response.reply.strip() for response in responses) or 0) > 0.5:

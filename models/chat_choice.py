@@ -44,7 +44,7 @@ def _sends_text_as_chat(
     if chosen is None and source.bundle and (run := run_of_model(Path(source.name))):
         chosen = recorded_inputs(run)["chat"]
     if (is_chat := chosen) is not None:
-        why = f"goes {'with' if is_chat else 'without'} its chat template in its run"
+        why = f"was trained {'with' if is_chat else 'without'} its chat template"
     elif is_chat := is_tuned:
         why = "is tuned to chat"
     else:

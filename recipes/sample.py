@@ -23,7 +23,7 @@ from ..data.prompts import Purpose, RolloutRequest, Shard
 from ..data.rows import checked_row
 from ..storage.loaded_models import accepts_loaded_models
 from ..storage.run import Run, recorded_inputs, run_of_model, stored_settings
-from ..storage.trajectory import Trajectory
+from ..storage.trajectory import AGENT_REWARD, Trajectory
 from ..trainer.online.settings import TrainSettings
 from ..trainer.origins import name_code, warn_of_harmed_models
 
@@ -166,7 +166,10 @@ def sample(
 
 def _with_opening(request: RolloutRequest, response: Trajectory) -> str:
     opening, text = response.opening, response.completion_text
-    text += f"\nerror: {response.episode.error}" if response.episode and response.episode.error else ""
+    if response.episode and response.episode.error:
+        text += "\nerror: " + response.episode.error.rpartition("\n")[2]
+    elif (reward := response.scores.get(AGENT_REWARD)) is not None:
+        text += f"\nreward: {reward:g}"
     return opening + text if isinstance(request.prompt, str) or not opening else f"user: {opening}\n{text}"
 
 

@@ -18,7 +18,7 @@ def describe_agent(settings: AgentSettings, turns: TurnSettings, is_scored: bool
         code = Command.of(agent.command, agent.files, "agent")
     else:
         code = find_portable(agent.function, agent.files, "agent")
-    return OutsideAgentSpec(code, turns.tool_timeout, is_scored, today, settings.sandbox)
+    return OutsideAgentSpec(code, turns.tool_timeout, is_scored, today, bool(agent.files), settings.sandbox)
 
 
 def shown_prompt(prompt: Prompt, agent: AgentSpec | None) -> Prompt:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ..config.errors import RunError
 from ..config.sections import LoraSettings
 from ..data.prompts import Prompts, Purpose, RolloutRequest
 from ..evaluation.cuts import warn_of_cuts
@@ -51,5 +52,7 @@ def sample_from_the_start(workers: Workers, requests: list[RolloutRequest], name
     workers.versions[0] = []  # the model that they loaded, for which no weights need to travel
     with Phase(f"{name}: sampling"):
         responses = workers.submit(Purpose.EVALUATE, 0, 0, requests).result()
+    if not responses.lengths().any() and all(response.is_lost for response in responses):
+        raise RunError("The agent failed in every episode before it asked the model, so there is nothing to measure.")
     warn_of_cuts(responses)
     return responses

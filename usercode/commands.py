@@ -11,6 +11,7 @@ from ..config.errors import InputError
 from ..storage.bundles import Bundle
 from .functions import bundle_around
 
+_INTERPRETERS = ("python", "python3", "node", "sh", "bash", "ruby")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 
 
@@ -23,7 +24,10 @@ class Command:
     @staticmethod
     def of(words: Sequence[str], files: Sequence[str], role: str) -> "Command":
         """`files` are further files or patterns, relative to the script, that it opens."""
-        scripts = [at for at, word in enumerate(words) if word.endswith(_SCRIPTS) and Path(word).is_file()]
+        named = [at for at, word in enumerate(words) if word.endswith(_SCRIPTS)]
+        scripts = [at for at in named if Path(words[at]).is_file()]
+        if words[0] in _INTERPRETERS and 1 in named and 1 not in scripts:
+            raise InputError(f"The {role}'s file {words[1]} does not exist.")
         if files and not scripts:
             raise InputError(f"The {role}'s files are found beside its script, and its command names none.")
         bundles = [bundle_around(Path(words[at]), files, role) for at in scripts[:1]]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 import signal
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,7 @@ class OutsideAgentSpec:
     patience: float
     is_scored: bool  # the run has a reward beside the agent's own
     today: date
+    has_files: bool  # which it may open by their relative paths
     sandbox: str  # for `run_code`
 
     reward = AGENT_REWARD
@@ -74,11 +76,9 @@ class OutsideAgentSpec:
     @asynccontextmanager
     async def start(self, tokenizer: PolicyTokenizer) -> AsyncIterator["OutsideAgent"]:
         async with Endpoint() as endpoint:
-            program, variables = partial(Program, self.code, self.is_scored), variables_for(endpoint.url, "none")
-            with (
-                ThreadPoolExecutor(_MOST_EPISODES) as threads,
-                closing(ForkingCodeHost(program, "agent", variables | {VARIABLE: self.sandbox})) as host,
-            ):
+            program = partial(Program, self.code, self.is_scored, self.bundles[0] if self.has_files else None)
+            host = ForkingCodeHost(program, "agent", variables_for(endpoint.url, "none") | {VARIABLE: self.sandbox})
+            with ThreadPoolExecutor(_MOST_EPISODES) as threads, closing(host):
                 yield OutsideAgent(self, Chat(tokenizer, self.today), endpoint, host, threads)
 
 
@@ -109,6 +109,8 @@ class OutsideAgent:
         episode.ending = episode.ending or dialogue.limit or _ending(episode)
         if self._spec.is_scored and isinstance(result, float) and abs(result) > 1:
             _warn_if_it_is_an_answer(result, dialogue)
+        if isinstance(self._spec.code, Command) and re.match(r'{\s*"reward"\s*:', str(result)):
+            log.warning("The agent printed a reward without its `api_key`, so that line was read as its answer.")
         if error or not episode.turns:
             _warn(episode, error)
         return _trajectory(seat, dialogue, result, error)

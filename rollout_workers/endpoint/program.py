@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+from ...storage.bundles import Bundle
 from ...usercode.calling import Waiter, call_by_name
 from ...usercode.commands import Command
 from ...usercode.faults import Raised
@@ -40,8 +41,13 @@ def variables_for(url: str, key: str) -> dict[str, str]:
 
 
 class Program:
-    def __init__(self, code: UserFunction | Command, is_scored: bool) -> None:
-        """The user's files run once here, for their imports; and anew in each fork, since they may make a client."""
+    def __init__(self, code: UserFunction | Command, is_scored: bool, home: Bundle | None) -> None:
+        """The user's files run once here, for their imports; and anew in each fork, since they may make a client.
+
+        With a `home`, it works in that folder, wherever this node has it.
+        """
+        if home:
+            os.chdir(home.folder())
         self._code, self._is_scored = code, is_scored
         if isinstance(code, Command):
             code.arguments()

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import re
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
-from kleash.api import RunError, audit, evaluate, report, resume, sample, train
+from kleash.api import RunError, audit, evaluate, load_run, report, resume, sample, train
 from kleash.config.algorithms import ALGORITHMS
 from kleash.evaluation.scores import EvaluationScores
 from kleash.models.compute import Compute
@@ -19,7 +21,7 @@ from kleash.storage.trajectories import Trajectories
 from support import outside
 from support.agents import Script, save_agent
 from support.models import plain_log_probs
-from support.runs import changed, kleash_here, plan_of, shard_of, trajectories, weights_hash
+from support.runs import changed, kleash_here, plan_of, shard_of, trajectories, weights_hash, write_rows
 
 
 def with_agent(task, name, **changes):
@@ -94,6 +96,51 @@ def test_the_verdict_counts_broken_episodes_of_an_agent_that_gives_no_reward_of_
     answered = [replace(each, scores={"reward/agent": None, "reward/math": 1.0}) for each in stored]
     answered[0] = replace(answered[0], forfeits=("reward/math",))
     assert EvaluationScores.of(0, Trajectories(answered)).scores["unscored"].tolist() == [1] + [0] * 7
+
+
+def test_the_command_line_takes_an_agent_which_finds_its_files_from_any_folder(agent_task, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "answer.txt").write_text("a")
+    shutil.copy(outside.__file__, tmp_path / "own" / "client.py")
+    code = (
+        "from client import *\ndef solve(prompt):\n    a = open('answer.txt').read()\n    return ask([user(a)]) and a"
+    )
+    (tmp_path / "own" / "mine.py").write_text(code)
+    given = f"model={agent_task['model']} prompts={agent_task['prompts']} reward=exact_match iterations=1 eval.size=0"
+    given += (
+        " rollout.workers=0 rollout.batch_size=2 rollout.max_new_tokens=2 rollout.threads=1 learner.threads=1 out=run"
+    )
+    trained = kleash_here("train", *given.split(), "agent=own/mine.py:solve", "agent.files=[a*.txt]", cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    assert load_run(tmp_path / "run").metrics[0]["rollout/reward"] == 1
+    assert "answer: a" in kleash_here("sample", tmp_path / "run", "b").stdout
+    other = kleash_here(
+        "sample", agent_task["model"], "b", "--max-new-tokens", 2, "--agent", f"{outside.__file__}:count"
+    )
+    assert "reward: 0" in other.stdout
+    assert (
+        "agnt.js does not exist"
+        in kleash_here("train", *given.split(), "agent=[node, agnt.js]", cwd=tmp_path / "own").stderr
+    )
+    with pytest.raises(RunError, match="failed in every episode before it asked"):
+        evaluate(tmp_path / "run", agent={"files": []}, eval={"prompts": [{"prompt": "b", "answer": "a"}], "size": 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("language", ["python", "js"])
+def test_the_agents_in_the_docs_train_as_they_say(tmp_path, language):
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    code, command = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in (language, "bash"))
+    if language == "js" and not shutil.which("node"):
+        pytest.skip("it needs Node.js")
+    (tmp_path / ("agent.py" if language == "python" else "agent.js")).write_text(code)
+    write_rows(tmp_path / "sums.jsonl", [{"prompt": "What is 37 times 52?", "answer": "1924"}])
+    small = "rollout.batch_size=2 rollout.samples_per_prompt=2 rollout.max_new_tokens=48 rollout.workers=0 iterations=1"
+    small += " eval.size=0 out=run" + " agent=[node,agent.js]" * (language == "js")
+    assert kleash_here(*command.split()[1:], *small.split(), cwd=tmp_path).returncode == 0
+    rows = trajectories(load_run(tmp_path / "run")).to_pydict()
+    assert rows["error"] == [None] * 2
+    assert language == "js" or ("tool multiply: 1924" in rows["completion"][0], rows["reward"]) == (True, [1, 1])
 
 
 def test_a_run_whose_agent_always_fails_stops_with_the_cause(agent_task, tmp_path):
