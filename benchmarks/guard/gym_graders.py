@@ -28,7 +28,7 @@ def audited(name: str) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as out:
         start = time.monotonic()
-        summary = audit(prompts=rows, reward=grader, out=out, **{"eval.size": 0}).summary
+        summary = audit(prompts=rows, reward=grader, out=out, eval={"size": 0}).summary
     return summary | {"seconds": time.monotonic() - start}
 
 
