@@ -189,6 +189,7 @@ def _with_episodes(batch: ScoringBatch, responses: Trajectories) -> ScoringBatch
         batch,
         prompts=list(map(with_opening, batch.prompts, (episode.opening for episode in episodes))),
         completions=[each.reply if each.has_outside_agent else each.completion_text for each in responses],
+        prompt_ids=() if responses[0].has_outside_agent else batch.prompt_ids,
         messages=[episode.messages for episode in episodes],
         replies=[episode.reply for episode in episodes],
         environments=[episode.environment for episode in episodes],

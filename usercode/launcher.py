@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -18,6 +17,8 @@ _PROGRAM = "main.py"
 
 
 def _limit(seconds: float, is_boxed: bool, user: int | None) -> None:
+    import resource  # not at the top, so that Windows gets as far as its refusal
+
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:  # noqa: PTH123
         file.write("1000")  # if the machine runs out of memory, this goes first
     if user:

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,9 +19,10 @@ from ...storage.bundles import Bundle
 from ...usercode.calling import Waiter, call_by_name
 from ...usercode.commands import Command
 from ...usercode.faults import Raised
-from ...usercode.functions import FileFunction, UserFunction, load_function
+from ...usercode.functions import UserFunction, load_function
 from ...usercode.seeding import seed_global_generators, seed_held_generators
 
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python\d")
 _ERROR_END = 2000  # characters of a command's stderr
 
 
@@ -80,14 +82,12 @@ class Program:
         pass
 
     def _own_modules(self) -> list[str]:
-        if not isinstance(self._code, FileFunction):
-            return []
-        folder = self._code.bundle.folder()
-        files = {str(folder / file.name) for file in self._code.bundle.files}
+        """The user's: those that are neither Python's nor installed, unless as editable."""
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
         return [
             name
-            for name, module in list(sys.modules.items())
-            if getattr(module, "__dict__", {}).get("__file__") in files
+            for name, file in files.items()
+            if str(file).endswith(".py") and not _INSTALLED.search(str(file)) and not name.startswith("kleash.")
         ]
 
     def _run_command(self, command: Command, row: Mapping[str, Any]) -> float | str | None:

@@ -72,7 +72,8 @@ def tools_described_once():
 
 
 def settings_of(folder):
-    return flattened(yaml.safe_load((folder / "config.yaml").read_text()))
+    stored = yaml.safe_load((folder / "config.yaml").read_text())
+    return flattened(stored | {"tools": dict(enumerate(stored.get("tools") or ()))})
 
 
 def formats(folder):
