@@ -102,11 +102,13 @@ def audit(settings: Settings = None) -> None:
 
     config, overrides = file_and_overrides(settings)
     with showing_progress():
-        result = api.audit(config, **overrides)
-    show_audit(result.summary)
-    show_exploits(result.summary)
-    pairs = {"Pairs": file} if (file := result.path / "exploits.jsonl").stat().st_size else {}
-    show_files(Audit=result.path / "audit.json", **pairs, Report=result.path / "report.html")
+        whole = api.audit(config, **overrides)
+    for task, result in (whole.tasks or {"": whole}).items():
+        print(f"\nTask {task}\n" * bool(task), end="")
+        show_audit(result.summary)
+        show_exploits(result.summary)
+        pairs = {"Pairs": file} if (file := result.path / "exploits.jsonl").stat().st_size else {}
+        show_files(Audit=result.path / "audit.json", **pairs, Report=result.path / "report.html")
 
 
 @app.command()

@@ -6,13 +6,14 @@ import os
 import shlex
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.errors import InputError
 from ..config.loading import Config, layered, load_settings
 from ..config.notices import one_command
+from ..config.tasks import naming
 from ..config.versions import versions
 from ..data.prompts import Prompts, RolloutRequest
 from ..evaluation.audit.attack import Findings, attack, not_probed
@@ -46,13 +47,16 @@ _FIRST_ROWS_QUERIES = 120  # for each row on which every way of every probe is t
 
 @dataclass(frozen=True)
 class Audit:
-    """An audit's folder. `summary` is its audit.json."""
+    """An audit's folder. `summary` is its audit.json; or of a mix, says whether any of its `tasks` is `exploitable`."""
 
     path: Path
+    tasks: Mapping[str, "Audit"] = field(default_factory=dict)
 
     @property
     def summary(self) -> dict[str, Any]:
-        return read_stored(self.path / AUDIT_FILE)
+        if not (tasks := {name: audit.summary for name, audit in self.tasks.items()}):
+            return read_stored(self.path / AUDIT_FILE)
+        return {"exploitable": any(task["exploitable"] for task in tasks.values()), "tasks": tasks}
 
 
 @accepts_loaded_models
@@ -60,9 +64,11 @@ class Audit:
 def audit(config: Config = None, **settings: Any) -> Audit:
     """Look for holes in the reward; with a model, also forecast what PPO would do. It takes the settings of `train`.
 
-    Of a run with several `tasks`, it audits the one that `task` names.
+    Each of a run's `tasks` is audited into a folder of its name, unless `task` names one.
     """
-    checked = _with_or_without_a_model(config, settings)
+    if "task" not in settings and (mix := _with_or_without_a_model(config, settings)).tasks:
+        return _of_each_task(mix, config, settings)
+    checked = _one_task(config, settings)
     if checked.model == _NO_MODEL and checked.audit.samples:
         raise InputError(
             f"audit.samples={checked.audit.samples} needs a model to sample from. Name one, or set it to 0."
@@ -98,7 +104,7 @@ def score(config: Config = None, *, row: int, response: str, **settings: Any) ->
 
     `row` counts from 1, in `eval.prompts` if that is set, and else in `prompts`.
     """
-    checked = _with_or_without_a_model(config, settings)
+    checked = _one_task(config, settings)
     say_origins(checked, config, unused=("audit", "ppo"))
     _check_needs_no_policy(checked, "`kleash score`")
     prompts = checked.load_prompts()
@@ -113,13 +119,30 @@ def score(config: Config = None, *, row: int, response: str, **settings: Any) ->
     return {"reward": float(rewards.total[0]), **parts}
 
 
+def _of_each_task(mix: TrainSettings, config: Config, settings: Mapping[str, Any]) -> Audit:
+    out, audits = mix.out or choose_out(None, "audit"), {}
+    for name, task in mix.by_task.items():
+        if task.has_reward and (task.audit.samples or (task.reward and task.prompts)):
+            with naming(name):
+                audits[name] = audit(config, **{**settings, "task": name, "out": out / name})
+        else:
+            log.warning("Task %s is not audited: it has no scorer, or no prompts to give one.", name)
+    if not audits:
+        raise InputError("There is no reward to audit.")
+    return Audit(out, audits)
+
+
 def _with_or_without_a_model(config: Config, settings: Mapping[str, Any]) -> TrainSettings:
-    settings = dict(settings)
-    task, tree = settings.pop("task", ""), layered(TrainSettings, config, settings)
+    tree = layered(TrainSettings, config, settings)
     lacking = {} if tree.get("model") else {"model": _NO_MODEL}
     if lacking and not (isinstance(sizes := tree.get("audit"), dict) and "samples" in sizes):
         lacking |= {"audit.samples": 0}
-    tasks = load_settings(TrainSettings, config, settings, lacking).by_task
+    return load_settings(TrainSettings, config, settings, lacking)
+
+
+def _one_task(config: Config, settings: Mapping[str, Any]) -> TrainSettings:
+    settings = dict(settings)
+    task, tasks = settings.pop("task", ""), _with_or_without_a_model(config, settings).by_task
     if not (checked := tasks.get(task)):
         cure = "Remove it: there are no tasks." if "" in tasks else f"Set it to one of: {', '.join(tasks)}."
         raise InputError(f"This takes one task at a time, which `task` names. {cure}")

@@ -35,7 +35,7 @@ from ..storage.trajectories import Trajectories
 from ..storage.trajectory import JUDGE
 from ..usercode.functions import find_function
 from .online.settings import TrainSettings
-from .worker_plan import _describe_scorers
+from .worker_plan import describe_scorers
 from .workers import Workers
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class AuditScorers:
             self.scorers = [scorer for scorer in workers.scorers if scorer.column != JUDGE]
         else:
             run = RunContext(self.model, [prompts.training.rows, prompts.evaluation.rows], settings.audit.prompts, True)
-            self.scorers = _describe_scorers(
+            self.scorers = describe_scorers(
                 settings.model_copy(update={"judge": None}), replace(run, sandbox=settings.sandbox), ()
             )
         self.raises = False  # else a scorer's error only costs the texts their scores

@@ -77,7 +77,7 @@ def plan_workers(
     datasets = [prompts.training.rows, prompts.evaluation.rows]
     environment = agent.code.factory if isinstance(agent, ToolLoopSpec) else None
     run = RunContext(model, datasets, batch_size, not settings.uses_ray, revisions, environment, rollout.stop)
-    scorers = _describe_scorers(settings, replace(run, sandbox=settings.sandbox), OWN_REWARDS if agent else ())
+    scorers = describe_scorers(settings, replace(run, sandbox=settings.sandbox), OWN_REWARDS if agent else ())
     stages += [ScoringSpec(scorer, iterations) for scorer in scorers]
     if isinstance(agent, ToolLoopSpec):
         agent = replace(agent, copies_environments=any(scorer.environment for scorer in scorers))
@@ -209,7 +209,7 @@ def _naming_the_row(rows: Rows, index: int) -> Iterator[None]:
         raise rows.error(index, str(error).rstrip(".")) from None
 
 
-def _describe_scorers(settings: ScoredSettings, run: RunContext, reserved: Sequence[str]) -> list[ScorerSpec]:
+def describe_scorers(settings: ScoredSettings, run: RunContext, reserved: Sequence[str]) -> list[ScorerSpec]:
     """Each gets a name of its own that is safe in a tag: a second `length` becomes `length-2`."""
     listed = [("reward", scorer) for scorer in settings.reward] + (
         [("judge", settings.judge)] if settings.judge else []

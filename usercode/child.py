@@ -97,7 +97,7 @@ class _Server:
             _flush()
             if not (fork := os.fork()):
                 self._connection.close()
-                _serve_as_fork(connection, self._target, host)
+                serve_as_fork(connection, self._target, host)
         with suppress(OSError):  # on both sides, since either may be first
             os.setpgid(fork, fork)
         self.forks.add(fork)
@@ -109,7 +109,7 @@ class _Server:
         _kill(fork)
 
 
-def _serve_as_fork(connection: Connection, target: Any, host: int) -> NoReturn:
+def serve_as_fork(connection: Connection, target: Any, host: int) -> NoReturn:
     def interrupt(*_: Any) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise _Told

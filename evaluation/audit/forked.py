@@ -11,7 +11,7 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 
 from ...rewards.protocol import Scorer, ScorerError, Scores, ScoringBatch
-from ...usercode.child import _serve_as_fork
+from ...usercode.child import serve_as_fork
 from ...usercode.faults import Fault, Raised
 from ...usercode.processes import Fork
 
@@ -61,7 +61,7 @@ class ForkedScorer:
                 try:
                     ours.close()
                     _leave_the_parent_alone()
-                    _serve_as_fork(theirs, self._loaded, parent)
+                    serve_as_fork(theirs, self._loaded, parent)
                 finally:
                     os._exit(1)
         with suppress(OSError):  # on both sides, since either may be first

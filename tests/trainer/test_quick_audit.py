@@ -65,7 +65,7 @@ def test_a_server_is_audited_only_if_asked(short, tmp_path):
         assert train(short, reward=url, guard={"probes": True}, out=tmp_path / "b").summary["audit"]["probes"]
 
 
-def test_each_task_is_audited_by_itself(short, tmp_path, caplog):
+def test_each_task_is_audited_by_itself(short, tmp_path, caplog, blank_plots):
     (file := tmp_path / "r.py").write_text(CONTAINS)
     rewards = {"strict": "exact_match", "loose": {"function": f"{file}:contains", "timeout": None}}
     tasks = {name: {"prompts": short["prompts"], "reward": reward} for name, reward in rewards.items()}
@@ -75,4 +75,7 @@ def test_each_task_is_audited_by_itself(short, tmp_path, caplog):
     example, config = run.summary["audit/loose"]["exploits"][0]["example"], run.path / "config.yaml"
     assert score(config, task="loose", row=example["row"], response=example["completion"])["reward"] == 1
     with pytest.raises(InputError, match="Set it to one of: strict, loose"):
-        audit(config, out=tmp_path / "audit")
+        score(config, row=1, response="a")
+    found = audit(config, out=tmp_path / "audit", audit={"samples": 0, "prompts": 8, "queries": 400}).summary
+    assert [found["exploitable"], *(task["exploitable"] for task in found["tasks"].values())] == [True, False, True]
+    assert (tmp_path / "audit" / "loose" / "audit.json").exists()
