@@ -62,7 +62,7 @@ def endpoint(shards: int) -> None:
     given = {"model": "ibm-granite/granite-4.0-350m", "rollout": {"max_turns": 3, "max_new_tokens": 64}}
     built_in = measure("built-in tools", prompts, shards, tools=[f"{CALCULATOR}:multiply"], **given)
     outside = measure("the endpoint", prompts, shards, agent=f"{CALCULATOR}:solve", **given)
-    print(f"The endpoint costs {outside / built_in - 1:.0%} more.")
+    print(f"The endpoint takes {outside / built_in:.2f} times as long.")
 
 
 def slow_tools(shards: int) -> None:
