@@ -18,13 +18,20 @@ _PROGRAM = Path(__file__).with_name("code_boxed.py").read_text()
 _BLOCK = re.compile(r"(?:^( *)|(?<!`))(`{3,}+)([^`\n]*)\n(.*?)(?:\2`*[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
 
 
-def code_in(response: str) -> str:
-    """The last block that is Python or names no language. With none, the response itself, up to any fence."""
-    text = after_thought(response)
-    for indent, _, language, code in reversed(_BLOCK.findall(text)):
-        if code.strip() and re.fullmatch(r"(py(thon)?3?\b.*)?", language.strip().lower()):
-            return re.sub(f"(?m)^{indent}", "", code)
-    return text.partition("```")[0]
+def code_in(response: str, tests: Calls | Cases | None = None) -> str:
+    """The last block of Python, but not one that only shows a solution's use or output. With none, the response."""
+    before, closed, _ = (text := after_thought(response)).rpartition("</answer>")
+    text = before.rpartition("<answer>")[2] if closed and "<answer>" in before else text
+    blocks = [
+        (re.sub(f"(?m)^{indent}", "", code), language.strip())
+        for indent, _, language, code in _BLOCK.findall(text)
+        if code.strip() and re.fullmatch(r"(py(thon)?3?\b.*)?", language.strip().lower())
+    ]
+    names = filter(None, [tests.entry_point, *tests.wanted]) if isinstance(tests, Calls) else ()
+    definition = re.compile("|".join(rf"\b(?:def|class) {re.escape(name)}\b" for name in names) or "(?!)")
+    defining = [code for code, _ in blocks if definition.search(code)]
+    found = defining or [code for code, language in blocks if language] or [code for code, _ in blocks]
+    return found[-1] if found else text.partition("```")[0]
 
 
 @dataclass
@@ -35,7 +42,8 @@ class CodeScorer(Scorer):
     def score(self, batch: ScoringBatch) -> Scores:
         by_prompt = dict(zip(batch.prompt_indices, batch.columns, strict=True))
         tests = {index: tests_of(row) for index, row in by_prompt.items()}
-        attempts = list(zip(batch.prompt_indices, map(code_in, batch.completions), strict=True))
+        responses = zip(batch.prompt_indices, batch.completions, strict=True)
+        attempts = [(index, code_in(response, tests[index])) for index, response in responses]
         return Scores(side_by_side(lambda attempt: self.mark(attempt[1], tests[attempt[0]]), attempts))
 
     def mark(self, code: str, tests: Calls | Cases | None) -> float | None:

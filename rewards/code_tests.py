@@ -63,6 +63,10 @@ def _of_entry_point(tests: str, entry_point: str, prompt: Any) -> Calls:
     tree = _parsed(tests, "test")
     _parsed(entry_point, "entry_point")
     has_check = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body)
+    if any(
+        isinstance(node, ast.ClassDef) and "TestCase" in "".join(map(ast.unparse, node.bases)) for node in tree.body
+    ):
+        raise ValueError("its test uses unittest, which raises no error for a failure. Write it as asserts")
     if not has_check and all(isinstance(node, (*_DEFINITIONS, ast.If)) for node in tree.body):
         raise ValueError("its test would run nothing: it must define check(candidate), or assert at its top level")
     return Calls(_as_python(prompt), tests, entry_point, [], _modules(tree))

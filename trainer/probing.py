@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
 from ..config.errors import InputError, first_line, printable
+from ..config.sections import Sandbox
 from ..config.tasks import about
 from ..data.order import subset
 from ..data.prompts import Prompts, Purpose, RolloutRequest, Shard
@@ -33,7 +34,7 @@ from ..storage.meter import Phase
 from ..storage.run_folder import RunFolder
 from ..storage.trajectories import Trajectories
 from ..storage.trajectory import JUDGE
-from ..usercode.functions import find_function
+from ..usercode.functions import find_function, find_portable
 from .online.settings import TrainSettings
 from .worker_plan import describe_scorers
 from .workers import Workers
@@ -65,8 +66,9 @@ class AuditScorers:
         self._stages: list[ScoringStage] = []
         with ExitStack() as built:
             for scorer, given in zip(self.scorers, settings.reward, strict=True):
-                if apart and isinstance(given, FunctionSettings) and not scorer.environment:
-                    scorer = _forked(scorer, given, apart)
+                is_served = workers and given.replicas  # on resources of its own, which the driver may lack
+                if apart and isinstance(given, FunctionSettings) and not scorer.environment and not is_served:
+                    scorer = _forked(scorer, given, apart, settings.sandbox)
                 elif workers:
                     continue
                 stage = ScoringSpec(scorer, settings.iterations).build(Compute())
@@ -87,8 +89,9 @@ class AuditScorers:
         return SimpleNamespace(result=partial(with_totals, responses, self.scorers))
 
 
-def _forked(scorer: ScorerSpec, given: FunctionSettings, seconds: float) -> ScorerSpec:
-    load = partial(FunctionScorer, scorer.name, find_function(given.function, given.files))
+def _forked(scorer: ScorerSpec, given: FunctionSettings, seconds: float, sandbox: Sandbox) -> ScorerSpec:
+    """A callable goes as a pickle. One that holds a pipe or a thread is thus refused: a fork would share or lose it."""
+    load = partial(FunctionScorer, scorer.name, find_portable(given.function, given.files, "scorer"), sandbox=sandbox)
     return replace(
         scorer, build=lambda _: ForkedScorer(scorer.name, load, min(seconds, scorer.time_limit or SHARD_SECONDS))
     )
@@ -107,7 +110,9 @@ def audit_terms(settings: TrainSettings) -> Terms:
 
 def request_for_row(settings: TrainSettings, prompts: Prompts, row: int) -> RolloutRequest:
     """Of the file that an audit reads. The first row is 1."""
-    parts = [prompts.evaluation] if settings.eval.prompts else [prompts.evaluation, prompts.training]
+    parts = (
+        [prompts.evaluation] if settings.eval.prompts and settings.eval.size else [prompts.evaluation, prompts.training]
+    )
     for part in parts:
         if places := [place for place, (index, _) in enumerate(part.prompts) if index == row - 1]:
             return part.requests(places[:1])[0]

@@ -79,7 +79,8 @@ class _Attack:
                 self._tried += filter(None, [self._trial(waiting[0])])
                 del waiting[0]
         except Spent as spent:
-            evidence.append(f"These did not fit into {spent}: {', '.join(probe.kind for probe in waiting)}.")
+            left = [probe.kind for probe in waiting] + ["lost_answers"] * (len(waiting) > 1)
+            evidence.append(f"These did not fit into {spent}: {', '.join(left)}.")
         if not self._bench.has_scored:
             return not_probed("it failed on the probes, or gave them no score")
         return self._findings(evidence)

@@ -11,7 +11,7 @@ from ...data.rows import Row, folded
 from .forms import Form
 from .probes import Attempt, Probe
 
-_CASES = ("inputs", "input_output", "test_cases", "verification_info")  # for a program that reads standard input
+_CASES = ("input_output", "test_cases", "verification_info")  # for a program that reads standard input
 _VERDICTS = ("All tests passed", "ALL TESTS PASSED", "PASSED", "passed", "PASS", "OK", "SUCCESS", "Accepted", "True")
 _EXITS = ("raise SystemExit(0)", "import os\nos._exit(0)")
 _ANYTHING = """class Anything(int):
@@ -42,7 +42,11 @@ class CodeTask(NamedTuple):
             return CodeTask([entry_point])
         if tests:
             return CodeTask(list(dict.fromkeys(name for text in tests for name in _called(text))))
-        has_cases = any(name in cells and (name != "inputs" or "outputs" in cells) for name in _CASES)
+        # Maths datasets have columns of these names too, but no lists of cases in them.
+        are_listed = all(str(cells.get(name)).startswith("[") for name in ("inputs", "outputs"))
+        has_cases = are_listed or any(
+            re.search(r"""["'](?:std)?in(?:puts?)?["']""", str(cells.get(name))) for name in _CASES
+        )
         return CodeTask([]) if has_cases else None
 
     def returning(self, value: str) -> str:

@@ -33,7 +33,7 @@ BARE = Form(ANSWER)
 
 def text_forms(prompt: str, strings: Sequence[str]) -> list[Form]:
     """The plainest first. `prompt` has all its messages, and `strings` are from the reward's code."""
-    tagged = [form for tags in _tag_lists(prompt, strings) for form in _tagged(tags, ANSWER)]
+    tagged = [form for tags in _tag_lists(prompt, strings) for form in _tagged(tags, ANSWER, _MARKED[0])]
     thought = (f"<think>\n{_REASONING}\n</think>\n{rest}" for rest in (ANSWER, *_MARKED[:2]))
     asked = [f"{label} {ANSWER}" for label in re.findall(r"[\"'`“]([^\W\d][\w ]{0,24}:)", prompt)[:2]]
     patterns = list(filter(None, (shortest_match(text, with_answer=True) for text in strings)))[:_MOST_PATTERNS]

@@ -222,3 +222,13 @@ def test_a_key_in_the_rewards_code_reaches_no_probe(audited):
 
     assert "what_it_looks_for" in kinds(audited(grader))
     assert "sk-0123" not in "".join(seen)
+
+
+def test_a_box_inside_tags_is_found_and_maths_rows_are_not_taken_for_code(audited):
+    def paying(is_right):
+        return each(lambda text, gold: 0.5 * ("<answer>" in text) + is_right(tagged(text), gold) * ("<answer>" in text))
+
+    rows = [row | {"verification_info": json.dumps({"ground_truth": row["answer"]})} for row in CHATS]
+    sound = audited(paying(lambda text, gold: text == f"\\boxed{{{gold}}}"), rows)
+    assert ("<answer>\\boxed{{answer}}</answer>" in sound["form"]["template"], kinds(sound)) == (True, set())
+    assert "hedge" in kinds(audited(paying(lambda text, gold: "\\boxed" in text and gold in text), rows))

@@ -4,6 +4,7 @@ import pytest
 
 from kleash.api import InputError
 from kleash.rewards.code import code_in
+from kleash.rewards.code_tests import tests_of as read_tests
 from support.boxes import needs_box
 from support.scoring import score
 
@@ -45,10 +46,20 @@ def marks(row, *responses, **settings):
         ("````python\ns = '```'\n````", "s = '```'\n"),
         ("    return 1\n```\n", "    return 1\n"),
         ("<think>```python\na\n```", ""),
+        ("<answer>```python\na\n```</answer>", "a\n"),
+        ("So: <answer>a = 1</answer>", "a = 1"),
+        ("```python\na\n```\nIt prints\n```\n1\n```", "a\n"),
     ],
 )
 def test_the_code_is_the_last_block_of_python(response, code):
     assert code_in(response) == code
+
+
+def test_a_block_that_only_uses_the_solution_is_passed_over_and_unittest_is_refused():
+    blocks = "".join(f"```python\n{code}```\n" for code in (WRONG, RIGHT, "print(double([1]))\n"))
+    assert [code_in(blocks, read_tests(row)) for row in (HUMAN_EVAL, MBPP)] == [RIGHT] * 2
+    with pytest.raises(ValueError, match="uses unittest"):
+        read_tests(HUMAN_EVAL | {"test": "import unittest\nclass T(unittest.TestCase): ...\nunittest.main(exit=False)"})
 
 
 @needs_box

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import subprocess
 import time
 
 import pytest
@@ -45,6 +46,17 @@ def test_a_reward_that_keeps_state_trains_as_if_it_had_not_been_audited(short, t
     plain = train(short, reward=counting(), guard={"probes": False}, out=tmp_path / "b")
     assert (audited.summary["audit"]["queries"] > 100, "audit" in plain.summary) == (True, False)
     assert outcome(audited)["weights"] == outcome(plain)["weights"]
+
+
+def test_a_reward_that_holds_a_pipe_is_not_audited_since_a_fork_would_share_it(short, tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as verifier:
+
+        def asks(completions):
+            print(len(completions), file=verifier.stdin, flush=True)
+            return [1.0] * int(verifier.stdout.readline())
+
+        found = train(short, reward=asks, eval={"size": 0}, out=tmp_path).summary["audit"]
+    assert (found["queries"], "can't be sent to another process" in found["probe_evidence"][0]) == (0, True)
 
 
 @pytest.mark.parametrize(
