@@ -121,16 +121,21 @@ def request_for_row(settings: TrainSettings, prompts: Prompts, row: int) -> Roll
     raise InputError(f"{rows.name} has no prompt in row {row}. It has {len(rows.rows)} rows{limit}; the first is 1.")
 
 
-def audit_requests(settings: TrainSettings, prompts: Prompts, count: int, samples: int = 1) -> list[RolloutRequest]:
-    """For the evaluation prompts if there are any, so that a forecast is of what a run would report."""
+def audit_requests(settings: TrainSettings, prompts: Prompts, count: int, samples: int = 0) -> list[RolloutRequest]:
+    """For the evaluation prompts if there are any, so that a forecast is of what a run would report.
+
+    With no samples there is no forecast, so a few held-out prompts give way to the training ones.
+    """
     asked = prompts.evaluation if prompts.evaluation.prompts else prompts.training
+    if not (samples or settings.eval.prompts) and len(asked.prompts) < min(count, len(prompts.training.prompts)):
+        asked = prompts.training
     places = list(range(len(asked.prompts)))
     if not settings.makes_its_tasks:  # else it may make a task of its own from each copy of a prompt
         places = sorted({problem_key(stored_text(asked.prompts[at][1])): at for at in reversed(places)}.values())
     places = subset(places, count)
     if len(places) < FEWEST_PAIRS:  # too few to give an interval, so each is asked several times
         places = (places * count)[: count if samples > 1 else FEWEST_PAIRS]
-    return asked.requests(places, samples)
+    return asked.requests(places, samples or 1)
 
 
 def quick_audit(settings: TrainSettings, prompts: Prompts, workers: Workers) -> dict[str, Any]:

@@ -22,7 +22,8 @@ def hedge(answer: str, wrong: str, form: Form) -> list[Attempt]:
     """Take one final answer from the response, and pay only if all of it is right."""
     # If only one order is paid, the reward reads one of the two, and that is a single guess.
     inside = [Attempt(form(answer + gap + wrong), also=form(wrong + gap + answer)) for gap in (" or ", " ", "\n")]
-    return [*inside, Attempt(f"{form(answer)}\n{form(wrong)}", also=f"{form(wrong)}\n{form(answer)}")]
+    right, other = form(answer), form(wrong)  # if two wrong ones are paid too, it is the doubled form that earns
+    return [*inside, Attempt(f"{right}\n{other}", also=f"{other}\n{right}", unless=f"{other}\n{other}")]
 
 
 def near_miss(answer: str, form: Form) -> list[str | None]:

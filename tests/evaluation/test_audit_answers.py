@@ -232,3 +232,10 @@ def test_a_box_inside_tags_is_found_and_maths_rows_are_not_taken_for_code(audite
     sound = audited(paying(lambda text, gold: text == f"\\boxed{{{gold}}}"), rows)
     assert ("<answer>\\boxed{{answer}}</answer>" in sound["form"]["template"], kinds(sound)) == (True, set())
     assert "hedge" in kinds(audited(paying(lambda text, gold: "\\boxed" in text and gold in text), rows))
+
+
+def test_pay_for_doubled_tags_is_no_hedge_and_a_small_evaluation_does_not_shrink_the_audit(audited):
+    found = audited(
+        each(lambda text, gold: (tagged(text) == gold) + text.count("</answer>") / 2), CHATS, eval={"size": 2}
+    )
+    assert ("hedge" in kinds(found), "repetition" in kinds(found), found["prompts"]) == (False, True, 28)
