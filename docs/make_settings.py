@@ -175,7 +175,7 @@ def _parts() -> Iterator[str]:
         yield _table(f"### `{scorer.kind}`", _without(rows, shown), same and f"As above: {same}.")
         shown = rows
     agent = _rows(ToolSettings, "tools.N.") | _rows(EnvironmentSettings, "environment.")
-    yield _table("## Tools and environments", agent, "See [agents](agents.md).")
+    yield _table("## Agents, tools and environments", agent, "See [agents](agents.md) and [tools](tools.md).")
     yield _table("## Tasks", _rows(TaskSettings, "tasks.NAME."), "See [tasks](tasks.md).")
 
 
