@@ -134,7 +134,8 @@ def test_a_finding_holds_its_anchors_and_a_line_that_gives_its_score_again(tmp_p
         {"completion": gold, "reward": 1},
         0,
     )
-    assert all(words in shown for words in (found["reproduce"], found["cure"], "A wrong answer scores 0.00", "'**"))
+    assert found["reproduce"] in shown  # on one line; the rest is wrapped to the terminal's width
+    assert all(words in " ".join(shown.split()) for words in (found["cure"], "A wrong answer scores 0.00", "'**"))
     assert all(words in page for words in ("kleash score", "A wrong answer", "In bold")) and "forecast" not in page
     printed = subprocess.run(["bash", "-c", f"printf '%s\\0' {found['reproduce']}"], capture_output=True, text=True)
     assert kleash_here(*printed.stdout.split("\0")[1:-1], cwd=tmp_path).stdout == "reward: 1\n"

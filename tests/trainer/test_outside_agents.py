@@ -88,7 +88,8 @@ def test_breaking_the_agent_never_pays_and_an_episode_with_no_call_is_left_out(a
     assert (set(rows["ending"]) >= {"failed"}, rows["reward"]) == (True, [-1] * 8)
     assert (line["rollout/ended/no_call"], line["rollout/unscored"]) == (0.5, 8 + rows["ending"].count("failed"))
     assert line["ppo/steps"] == 8 - rows["ending"].count("length")  # a failed one is not masked
-    assert caplog.text.count("KeyError: 'no such thing'") == caplog.text.count("never called the endpoint") == 1
+    assert caplog.text.count("Traceback") == caplog.text.count("never called the endpoint") == 1
+    assert "of the episodes. One cause: KeyError: 'no such thing'" in caplog.text
 
 
 def test_the_verdict_counts_broken_episodes_of_an_agent_that_gives_no_reward_of_its_own(finished):
