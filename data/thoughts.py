@@ -25,6 +25,12 @@ def after_thought(text: str, may_quote_tags: bool = False) -> str:
     return "" if is_open else rest
 
 
+def tagged_answer(response: str) -> str:
+    """What the last pair of answer tags after its thought holds. With none, all that follows the thought."""
+    before, closed, _ = (text := after_thought(response)).rpartition("</answer>")
+    return before.rpartition("<answer>")[2] if closed and "<answer>" in before else text
+
+
 def opened_thought(prompt: str, is_reply: bool = False) -> str:
     """The tag with which a prompt starts the response inside a thought. Otherwise empty.
 

@@ -63,8 +63,10 @@ class MinibatchLoss:
         if self._ppo.loss_mean == "token":
             return 1 / minibatch.actions
         lengths = np.bincount(minibatch.episodes, minibatch.lengths).astype(np.int64)
-        each = responses.on_each_action(lengths[responses.episodes]) if self._ppo.loss_mean == "response" else None
-        return 1 / (int(np.count_nonzero(lengths)) * (self._max_new_tokens if each is None else each))
+        episodes = int(np.count_nonzero(lengths))
+        if self._ppo.loss_mean == "response":
+            return 1 / (episodes * responses.on_each_action(lengths[responses.episodes]))
+        return 1 / (episodes * self._max_new_tokens)
 
     def _critic_loss(
         self, passed: Experience, minibatch: Experience, critic: nn.Module, rows: slice

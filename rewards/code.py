@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.thoughts import after_thought
+from ..data.thoughts import tagged_answer
 from ..usercode.sandbox import Box, side_by_side
 from .code_boxed import PASSED
 from .code_tests import Calls, Cases, tests_of
@@ -20,8 +20,7 @@ _BLOCK = re.compile(r"(?:^( *)|(?<!`))(`{3,}+)([^`\n]*)\n(.*?)(?:\2`*[ \t\r]*$|\
 
 def code_in(response: str, tests: Calls | Cases | None = None) -> str:
     """The last block of Python, but not one that only shows a solution's use or output. With none, the response."""
-    before, closed, _ = (text := after_thought(response)).rpartition("</answer>")
-    text = before.rpartition("<answer>")[2] if closed and "<answer>" in before else text
+    text = tagged_answer(response)
     blocks = [
         (re.sub(f"(?m)^{indent}", "", code), language.strip())
         for indent, _, language, code in _BLOCK.findall(text)

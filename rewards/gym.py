@@ -15,7 +15,7 @@ from ..config.errors import InputError
 from ..data.gym import OPTIONS, plain, require_gym
 from ..data.literals import parse_literal
 from ..data.rows import Row, Rows
-from ..data.thoughts import after_thought
+from ..data.thoughts import tagged_answer
 from ..usercode.sandbox import Box, side_by_side
 from .protocol import Scorer, Scores, ScoringBatch
 
@@ -31,8 +31,7 @@ class Task(NamedTuple):
 
 def answer_in(response: str) -> str:
     """As reasoning-gym reads it: what the last pair of answer tags holds. With none, the whole reply."""
-    before, closed, _ = (text := after_thought(response)).rpartition("</answer>")
-    return (before.rpartition("<answer>")[2] if closed and "<answer>" in before else text).strip()
+    return tagged_answer(response).strip()
 
 
 @cache

@@ -38,7 +38,7 @@ def log_probs(model):
     return torch.stack([row.sum() for row in token_log_probs(model)])
 
 
-@pytest.mark.parametrize(
+each_estimator = pytest.mark.parametrize(
     ("ppo", "placement"),
     [
         ({"lam": 1, "critic": "shared"}, "loss"),
@@ -47,6 +47,9 @@ def log_probs(model):
     ],
     ids=str,
 )
+
+
+@each_estimator
 def test_the_expected_gradient_is_the_exact_one_whatever_the_columns_hold_for_context(model, ppo, placement):
     changes = {"ppo": ppo, "rollout.samples_per_prompt": 2}
     learner = plan_of(enumerable.settings(model, 0.5, placement), changes).learner.build(Compute())
@@ -80,15 +83,7 @@ def test_the_expected_gradient_is_the_exact_one_whatever_the_columns_hold_for_co
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["in order", "the later row first"])
-@pytest.mark.parametrize(
-    ("ppo", "placement"),
-    [
-        ({"lam": 1, "critic": "shared"}, "loss"),
-        pytest.param({"lam": 1}, "reward", marks=pytest.mark.slow),
-        pytest.param({"advantage": "rloo"}, "reward", marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
+@each_estimator
 def test_the_expected_gradient_is_the_exact_one_if_the_second_turn_is_a_row_of_its_own(model, ppo, placement, order):
     changes = {"ppo": ppo, "rollout.samples_per_prompt": 2}
     learner = plan_of(enumerable.settings(model, 0.5, placement), changes).learner.build(Compute())
