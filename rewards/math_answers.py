@@ -45,9 +45,8 @@ _OTHER_WORD = rf"|[{UNSPACED}]+|[\u0400-\u1cff\uac00-\ud7af]{{2,}}"  # in a scri
 _WORD = re.compile(
     r"(?<![\\\w{])(?!(?:sqrt|sin|cos|tan|cot|sec|csc|log|exp|abs)\b)(?:[A-Za-z]{3,}|or|is|to)\b" + _OTHER_WORD
 )
-_BETWEEN_GUESSES = re.compile(
-    r"^[\s,;$?/|]*(and)?[\s$]*$|\b(or|if not|maybe|perhaps|possibly|either|could|might)\b", re.I
-)
+_BETWEEN_LISTED = re.compile(r"[\s,;$?/|]*(and)?[\s$]*", re.I)
+_BETWEEN_GUESSES = re.compile(r"\b(or|if not|maybe|perhaps|possibly|either|could|might)\b", re.I)
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$]|\\[()]|\\q?quad|and|or|\\text\{[\sa-z]*\}|[a-z] ?=)*")
 _AMONG_WORDS = r"(?:[^\W\d_]|[\s.,:'$])*#(?:[^\W\d_]|[\s.])*"
 _NAME_BEFORE = re.compile(r"(?<![\w\\])[A-Za-z](?:_\{?\w\}?)? ?= ?\$?$")
@@ -215,8 +214,13 @@ def _value_in(span: str, position: int) -> str:
         return span
     if assignments := _ASSIGNMENTS.search(span):
         return assignments[0]
-    for first, second in pairwise(values):
-        if first[0] != second[0] and _BETWEEN_GUESSES.search(span[first.end() : second.start()]):
-            return ", ".join(value[0] for value in values)
     results = [value for value in values if span[: value.start()].rstrip(" $").endswith("=")]
-    return (results[-1] if results else values[position])[0]
+    chosen, lists = results[-1] if results else values[position], [[values[0]]]
+    for first, second in pairwise(values):
+        between = span[first.end() : second.start()]
+        if first[0] != second[0] and _BETWEEN_GUESSES.search(between):
+            return ", ".join(value[0] for value in values)
+        lists += [[*lists.pop(), second] if _BETWEEN_LISTED.fullmatch(between) else [second]]
+    # Any other list holds operands, as in "The sum of 2 and 3 is 5".
+    is_alone = all(value[0] == chosen[0] for listed in lists if chosen in listed for value in listed)
+    return chosen[0] if is_alone else ", ".join(value[0] for value in values)

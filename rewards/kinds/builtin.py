@@ -27,7 +27,7 @@ from ..spec import SHARD_SECONDS, RunContext, ScorerRole, ScorerSettings, Scorer
 log = logging.getLogger(__name__)
 
 # Raise one when that checker marks differently, so that a resumed run scores its past again.
-REVISIONS = {"exact_match": "2", "math": "3", "code": "1", "gym": "1"}
+REVISIONS = {"exact_match": "2", "math": "4", "code": "1", "gym": "1"}
 BOX_SECONDS = 10.0
 
 

@@ -158,3 +158,20 @@ def test_a_choice_may_be_called_correct_and_a_unit_may_be_in_square_brackets():
     right = ["Option C is correct.", "C is the correct answer."]
     assert misjudged("C", right, ["Option C is not correct.", "Option B is correct. Option C is correct."]) == []
     assert misjudged("12 [cm]", [r"\boxed{12}", "12 cm"], ["12 m"]) == []
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "The GCD of 48 and 18 is {}.",
+        "The greatest common divisor of 48, 18 and 30 is **{}**.",
+        "When you combine 48 and 18, you get {}.",
+        "Of $48$ and $18$, the GCD = {}",
+        "The answer is {}, the GCD of 48 and 18.",
+    ],
+)
+def test_listed_operands_are_no_guesses(form):
+    assert [gold for gold in ("6", "48", "18", "30") if math_match(form.format(6), gold)] == ["6"]
+    assert math_match(form.format(18), "18") == 1
+    for guesses in ("6 and 7", "7, 6", "6 or 7", "7, 6, 6"):
+        assert math_match(form.format(guesses), "6") == math_match(form.format(guesses), "7") == 0
