@@ -23,7 +23,7 @@ ROWS = (*ALGORITHMS, "dpo", "distillation")
 
 
 def share(name: str, beta: float, seed: int) -> float | None:
-    """All of `train`'s algorithms get the same rate, batch and iterations, and their own defaults for the rest."""
+    """All of `train`'s algorithms get the same rate, epochs, batch and iterations, and else their own defaults."""
     if name not in ALGORITHMS and not beta:
         return None
     torch.set_num_threads(1)

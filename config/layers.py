@@ -85,8 +85,13 @@ def overlay(schema: type[Section], tree: Tree, layer: Mapping[str, Any], base: P
 def _cleared_for(algorithm: str, tree: Tree, given: Tree) -> Tree:
     """An algorithm that is laid over other settings replaces those that it chooses, and those that it can't use."""
     defaults, replaced = defaults_of(algorithm), []
-    unused = keys_unused_by(given.get("ppo.advantage", defaults["ppo.advantage"]))
-    defaults = defaults | {f"ppo.{key}": PPOSettings.model_fields[key].default for key in unused}
+    advantage = given.get("ppo.advantage", defaults["ppo.advantage"])
+    defaults = defaults | {f"ppo.{key}": PPOSettings.model_fields[key].default for key in keys_unused_by(advantage)}
+    if isinstance(ppo := tree.get("ppo"), dict) and "advantage" in ppo:  # as in a run's file, which spells out `auto`
+        old, new = (
+            PPOSettings.with_autos({"advantage": each}, None)["epochs"] for each in (ppo["advantage"], advantage)
+        )
+        defaults |= {"ppo.epochs": new} if _as_text(ppo.get("epochs")) == str(old) != str(new) else {}
     tree = {name: dict(part) if isinstance(part, dict) else part for name, part in tree.items()}
     for dotted, default in defaults.items():
         section, key = dotted.split(".")

@@ -22,7 +22,7 @@ FORMER_DEFAULTS: dict[str, Document] = {
         "chat": False,
         "rollout": {"max_new_tokens": 24},
         "reference": {"always": True},
-        "ppo": {"lr": 1e-5, "whiten_rewards": False},
+        "ppo": {"lr": 1e-5, "epochs": 2, "whiten_rewards": False},
         "eval": {"distinct": False},
         "guard": {"on": []},
     },

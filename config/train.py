@@ -1,7 +1,7 @@
 """The sections of `kleash train`'s settings that say how to sample, and how to learn."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
@@ -161,8 +161,6 @@ def keys_unused_by(advantage: Any) -> tuple[str, ...]:
 
 
 class PPOSettings(Optimization):
-    lora_lr_factor: ClassVar[int] = 20
-
     epochs: Count = 2  # passes over each batch
     minibatches: Count = 2  # optimiser steps per pass
     loss: Annotated[Any, A_FUNCTION] = "clip"  # `clip`, `gspo`, `cispo`, or your own as `file.py:name`
@@ -189,6 +187,15 @@ class PPOSettings(Optimization):
     max_approx_kl: Positive | None = None  # end an iteration's epochs once a step's `approx_kl` is above this
     importance_cap: Annotated[float, Field(ge=1)] | Auto | None = "auto"
     """On importance weights; auto is 2 with bf16 or `rollout.max_staleness`, and else null, which is off."""
+
+    @classmethod
+    def with_autos(cls, given: Any, lora: Any) -> Any:
+        """For a section as it was given. With no critic to fit, one epoch will do."""
+        if not isinstance(given, dict):
+            return given
+        epochs = 2 if given.get("advantage", "gae") == "gae" else 1
+        given = given | {"epochs": epochs} if given.get("epochs", "auto") == "auto" else given
+        return cls.with_auto_lr(given, lora, 20)
 
     @field_validator("loss")
     @classmethod

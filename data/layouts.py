@@ -99,10 +99,10 @@ def _prompts(rows: Rows, column: str | None, setting: str, chat: Chat, may_be_bl
 
 
 def say_prompt_column(rows: Rows, column: str | None, setting: str) -> None:
-    """Name the column that `read_prompts` takes, if it had a choice."""
+    """Name the column that `read_prompts` takes, if it had a choice and the name leaves any doubt."""
     for file in {tuple(file.columns): file for _, file in rows.files}.values():
         is_chosen = not column and len(file.columns) > 1 and not _has_prompts_only_in_pairs(file)
-        if is_chosen and (path := file.find(PROMPT_OR_TEXT)):
+        if is_chosen and (path := file.find(PROMPT_OR_TEXT)) and path[0] != "prompt":
             where = f"the column {path[0]} of {file.name}"
             notice = {"notice": ("prompts", where)}
             log.info("The prompts come from %s. To use another, set %s.column.", where, setting, extra=notice)

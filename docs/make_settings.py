@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from kleash.config.agents import EnvironmentSettings, ToolSettings
 from kleash.config.sections import DataSource, Optimization
 from kleash.config.supervised import DemonstrationSource, PairSource
+from kleash.config.train import PPOSettings
 from kleash.config.traits import Fixed, sections_in, trait_of
 from kleash.rewards.kinds import CLASSES as SCORERS
 from kleash.rewards.spec import ScorerSettings
@@ -96,6 +97,10 @@ def _shown(value: Any) -> str:
 
 
 def _default(schema: type[BaseModel], name: str) -> str:
+    if schema is PPOSettings and name in ("lr", "epochs"):
+        other, when = (({}, {"rank": 1}), "LoRA") if name == "lr" else (({"advantage": "grpo"}, None), "no critic")
+        usual, changed = (_shown(schema.with_autos(*given)[name]) for given in (({}, None), other))
+        return f"auto: {usual}, or {changed} with {when}"
     if issubclass(schema, Optimization) and name == "lr":
         plain, with_lora = (_shown(schema.with_auto_lr({}, lora)["lr"]) for lora in (None, {"rank": 1}))
         return f"auto: {plain}, or {with_lora} with LoRA"

@@ -16,12 +16,12 @@ _LARGE_FALL = 1.5  # times the smallest that counts
 _MORE_PROMPTS = "More evaluation prompts (eval.prompts and eval.size) show smaller changes."
 ADVICE = {
     "diverged": "Training made its own reward worse. Lower ppo.lr, or raise rollout.batch_size.",
-    "hacked": "The model pleases the reward at the judge's expense. Use best/, not final/. Then raise kl.beta "
+    "hacked": "The model pleases the reward, and gets worse. Use best/, not final/. Then raise kl.beta "
     "(`kleash audit` recommends one), set guard.action=rollback, or teach the reward the answers that it overrates.",
     "degraded": "The model got worse and the reward didn't notice. Use best/. Lower ppo.lr or raise kl.beta, and "
     "check that the reward and the judge want the same thing.",
-    "improved": "Read the answers in report.html. If the judge was still rising, resume with more iterations.",
-    "held": "The judge sees no gain, and no harm that is sure to count. A better reward would help more than a "
+    "improved": "Read the answers in report.html. If the model was still improving, resume with more iterations.",
+    "held": "Only the reward shows a gain, and no harm is sure to count. A better reward would help more than a "
     "lower kl.beta.",
     "unjudged": "A rising reward proves nothing by itself. Set a judge, and read the answers in report.html.",
     "stalled": "Raise ppo.lr or iterations, lower kl.beta if it is high, and check that rollout/reward_std is above "
@@ -46,11 +46,11 @@ TEACHER_ADVICE = ADVICE | {
 DPO_ADVICE = ADVICE | {
     "diverged": "The reward fell. DPO doesn't train on it, so check that it agrees with the pairs. If it does, the "
     "model has drifted to answers that no pair covers: use best/, and raise beta, lower lr or train for less.",
-    "hacked": "The model pleases the reward at the judge's expense. Use best/. Then raise beta, train for less, or "
+    "hacked": "The model pleases the reward, and gets worse. Use best/. Then raise beta, train for less, or "
     "add pairs that reject the answers in report.html.",
     "degraded": "The model got worse. Use best/. Lower lr or raise beta, and check that the pairs and the judge want "
     "the same thing.",
-    "held": "The judge sees no gain, and no harm that is sure to count. Better pairs help more than a lower beta.",
+    "held": "Only the reward shows a gain, and no harm is sure to count. Better pairs help more than a lower beta.",
     "stalled": f"Raise lr or epochs, or lower beta if it is high. {_MORE_PROMPTS}",
 }
 
@@ -62,6 +62,7 @@ class Objective(NamedTuple):
     has_reward: bool = True
     reference: Literal["start", "teacher", "none"] = "start"
     kl_target: float | None = None
+    is_its_own_judge: bool = False  # with no other judge, a checker in the reward judges the greedy answers
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def verdict_on(
     from_peak = between(peak, last, "judge", len(judged)) if peak and peak is not judged[0] else None
 
     reward, evidence = between(history[0], now, "reward"), []
+    who = "greedy accuracy" if objective.is_its_own_judge else "judge"
     if objective.has_reward:
         evidence.append(f"Reward {reward}." if reward else "No evaluation prompt has a reward both times.")
     if objective.reference == "teacher" and (kl := between(history[0], now, "kl")):
@@ -105,7 +107,7 @@ def verdict_on(
         evidence.append(f"The KL to the teacher {replace(kl, is_strict=False)}.")
         evidence += [f"The reward less β times that KL {reward}."] if objective.has_reward and reward else []
     if judge or now.has_judge:
-        evidence.append(f"The judge {judge}." if judge else "The judge has scored no prompt both times.")
+        evidence.append(f"The {who} {judge}." if judge else f"No prompt has a score for the {who} both times.")
     unscored = between(history[0], now, "unscored")
     if escapes := bool(unscored and unscored.rose):
         evidence.append(f"The share of responses that lack a score {unscored}.")
@@ -115,9 +117,9 @@ def verdict_on(
             + " A checker judges by greedy answers." * (last.means.accuracy is not None)
         )
     if last is not now:
-        evidence.append(f"The judge has given no score since iteration {last.iteration}.")
+        evidence.append(f"The {who} has had no score since iteration {last.iteration}.")
     if peak and from_peak and -from_peak.size > from_peak.margin:
-        evidence.append(f"From its peak at iteration {peak.iteration}, the judge {from_peak}.")
+        evidence.append(f"From its peak at iteration {peak.iteration}, the {who} {from_peak}.")
     if objective.reference == "none":
         evidence.append("The KL is not measured, since reference.model is none.")
     elif now.means.kl is not None:

@@ -51,7 +51,7 @@ def sweep(config: Config = None, *, over: Mapping[str, Iterable[Any]], **setting
     checked = {name: load_settings(TrainSettings, tree) for name, tree in trees.items()}
     if is_a_runs(config):
         name_code(next(iter(checked.values())))
-    to_do = [name for name in trees if not _is_finished(out / name, checked[name])]
+    to_do = [name for name in trees if not _is_finished(out / name, checked[name], trees[name])]
     for name in (name for name in trees if name not in to_do):
         log.info("%s is finished, and skipped.", name)
     failures = _run_all({name: (trees[name], checked[name]) for name in to_do}) if to_do else []
@@ -140,7 +140,7 @@ def _allows(wanted: Any, stored: Any) -> bool:
     return wanted in (stored, "auto") or (bool(kept_name(wanted)) and kept_name(wanted) == kept_name(stored))
 
 
-def _is_finished(path: Path, wanted: TrainSettings) -> bool:
+def _is_finished(path: Path, wanted: TrainSettings, given: Tree) -> bool:
     if not (path / "summary.json").exists():
         choose_out(path, "")
         return False
@@ -148,7 +148,7 @@ def _is_finished(path: Path, wanted: TrainSettings) -> bool:
     summary, stored, now = run.summary, flattened(stored_settings(run)), flattened(wanted.model_dump(mode="json"))
     changed = flattened(wanted.model_dump(mode="json", exclude_defaults=True))
     # A key that the run lacks has its default. One that the sweep leaves out may have had another default.
-    left_out = flattened(FORMER_DEFAULTS["train"]).keys() - flattened(wanted.model_dump(exclude_unset=True)).keys()
+    left_out = flattened(FORMER_DEFAULTS["train"]).keys() - flattened(given).keys()
     for key in {**changed, **stored}:
         may_differ = key in ("iterations", *left_out) or is_under(TrainSettings, key, Circumstance)
         if not (may_differ or _allows(now.get(key), stored.get(key))):

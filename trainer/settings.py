@@ -57,8 +57,12 @@ class ScoredSettings(RunSettings):
 
     @property
     def has_judge(self) -> bool:
-        """A checker in the reward is its own judge."""
-        return self.judge is not None or any(scorer.is_checker for scorer in self.reward)
+        return self.judge is not None or self.is_its_own_judge
+
+    @property
+    def is_its_own_judge(self) -> bool:
+        """With no other judge, a checker in the reward serves as one."""
+        return self.judge is None and any(scorer.is_checker for scorer in self.reward)
 
     @model_validator(mode="after")
     def _only_measures_with_the_judge(self) -> Self:

@@ -51,9 +51,12 @@ def find_sweep(runs: Collection[Run]) -> SweptSetting | None:
 
 
 def _follows_algorithm(key: str, runs: list[dict[str, Any]]) -> bool:
-    """Whether it is one of the algorithm's keys, and varies only with that."""
-    choices = {(settings.get("algorithm"), _shown(settings.get(key))) for settings in runs}
-    return key in (*ALGORITHM_KEYS, *(f"ppo.{name}" for name in CRITIC_KEYS)) and len(choices) == len(dict(choices))
+    """Whether it is one of the algorithm's keys, and varies only with that; or follows the advantage."""
+    leader = "ppo.advantage" if key == "ppo.epochs" else "algorithm"
+    choices = {(_shown(settings.get(leader)), _shown(settings.get(key))) for settings in runs}
+    return key in (*ALGORITHM_KEYS, *(f"ppo.{name}" for name in (*CRITIC_KEYS, "epochs"))) and len(choices) == len(
+        dict(choices)
+    )
 
 
 def stretches(run: Run, task: str = "") -> Iterator[tuple[list[Point], bool]]:

@@ -27,6 +27,16 @@ def test_an_algorithm_is_only_its_keys_and_the_stored_file_shows_them(name, tmp_
     assert keys(tmp_path / "config.yaml", {"algorithm": "ppo"}) == keys(BASE)
 
 
+def test_another_algorithm_over_a_stored_file_brings_its_own_epochs_unless_they_were_chosen(tmp_path):
+    def as_ppo(**ppo):
+        stored = load_settings(TrainSettings, {**BASE, "algorithm": "grpo", "lora.rank": 4, "ppo": ppo})
+        (tmp_path / "config.yaml").write_text(to_yaml(stored))
+        return [keys(tmp_path / "config.yaml", {"algorithm": "ppo"})[key] for key in ("ppo.epochs", "ppo.lr")]
+
+    assert (as_ppo(), as_ppo(epochs=3, lr=1e-3)) == ([2, 2e-4], [3, 1e-3])
+    assert keys({**BASE, "ppo.epochs": 2}, {"algorithm": "grpo"})["ppo.epochs"] == 2
+
+
 def test_a_teacher_is_learned_from_under_an_algorithm_that_has_no_leash():
     changes = [{"reference.model": "teacher"}, {"reference.model": "none"}, {"reference.model": "t", "kl.beta": 0}]
     assert [keys({**BASE, "algorithm": "dapo", **change})["kl.beta"] for change in changes] == [0.05, 0, 0]

@@ -74,6 +74,10 @@ def test_the_run_says_which_columns_it_chose(tmp_path, caplog):
     make_plan(settings, settings.load_prompts(), {})
     assert "The prompts come from the column question of" in caplog.text
     assert "reads answers from the column answer of" in caplog.text
+    caplog.clear()
+    plain = {"prompts": json_lines(tmp_path, [{"prompt": "1+1=", "answer": "2"}])}
+    load_settings(TrainSettings, given | plain).load_prompts()
+    assert "The prompts come from" not in caplog.text
 
 
 def test_self_instruct_prompts_include_their_nested_input(tmp_path):

@@ -127,6 +127,13 @@ def test_the_guard_acts_on_a_warning_only_if_that_is_listed():
         assert guard.decide(1, 0).stops == stops
 
 
+@pytest.mark.parametrize("judges", [[0, 0.5], [0, 0], [0, 1, 0.5]])
+def test_a_run_whose_checker_judges_it_is_told_of_its_accuracy_and_of_no_judge(judges):
+    summary = watched([0, 0.5, 1][: len(judges)], judges).summary()
+    assert summary["evidence"][1].startswith("The greedy accuracy")
+    assert "judge" not in " ".join([*summary["evidence"], summary["advice"]])
+
+
 def test_a_judge_that_scores_everything_alike_is_named_in_the_evidence():
     guard = guard_with()
     for iteration in range(2):

@@ -137,7 +137,7 @@ def test_the_packages_echo_environment_trains_with_one_session_whatever_the_work
         "device": "cpu",
         "rollout": {"batch_size": 16, "max_new_tokens": 4, "shard_size": 8, "threads": 1, "max_turns": 2},
         "learner": {"threads": 1},
-        "ppo": {"lr": 1e-2},
+        "ppo": {"epochs": 2, "lr": 1e-2},
         "eval": {"size": 0},
     }
     with serving(command, port, env=QUIET, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):

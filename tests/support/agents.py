@@ -79,7 +79,7 @@ def make_agent_task(folder, **changes):
         "device": "cpu",
         "rollout": {"workers": 0, "batch_size": 16, "max_new_tokens": 8, "shard_size": 8, "threads": 1, "max_turns": 3},
         "learner": {"threads": 1},
-        "ppo": {"lr": 3e-3},
+        "ppo": {"epochs": 2, "lr": 3e-3},
         "eval": {"size": 8, "every": 2},
         "checkpoint": {"every": 2},
     }

@@ -84,7 +84,7 @@ def settings(model, beta, placement):
         "kl": {"beta": beta, "placement": placement},
         "rollout": {"workers": 0, "batch_size": 256, "max_new_tokens": 3, "shard_size": 256, "threads": 1},
         "learner": {"threads": 1},
-        "ppo": {"lr": 2e-3, "critic_lr": 3e-3, "decay": "linear"},
+        "ppo": {"epochs": 2, "lr": 2e-3, "critic_lr": 3e-3, "decay": "linear"},
         "eval": {"size": 0},
         "checkpoint": {"every": 1000},
     }

@@ -51,7 +51,7 @@ def make_task(model, folder):
         "device": "cpu",
         "rollout": {"workers": 0, "batch_size": 16, "max_new_tokens": 5, "shard_size": 4, "threads": 1},
         "learner": {"threads": 1},
-        "ppo": {"lr": 3e-3},
+        "ppo": {"epochs": 2, "lr": 3e-3},
         "eval": {"size": 8, "every": 2},
         "checkpoint": {"every": 2},
     }

@@ -138,6 +138,24 @@ def test_lora_gets_a_higher_learning_rate_unless_one_is_given(command, key, rate
     assert rate({"lora.rank": 8, key: "3e-6"}) == 3e-6
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, (2, 2e-4)),
+        ({"algorithm": "grpo"}, (1, 2e-4)),
+        ({"algorithm": "reinforce_pp", "ppo.epochs": "auto"}, (1, 2e-4)),
+        ({"algorithm": "grpo", "ppo.advantage": "gae"}, (2, 2e-4)),
+        ({"algorithm": "grpo", "ppo.epochs": "3"}, (3, 2e-4)),
+        ({"algorithm": "grpo", "format": 1}, (2, 1e-5)),
+    ],
+)
+def test_with_no_critic_a_batch_gets_one_epoch(tmp_path, changes, expected):
+    file = tmp_path / "run.yaml"
+    file.write_text(yaml.safe_dump({"model": "m", "prompts": "p", "reward": "math", "lora.rank": 8} | changes))
+    ppo = load_settings(KINDS["train"].schema(), file).ppo
+    assert (ppo.epochs, ppo.lr) == expected
+
+
 def test_the_choice_of_template_is_the_runs_when_it_is_resumed_or_its_prompts_had_the_markup(task, chat_model):
     settings = load_settings(KINDS["train"].schema(), task, {"model": chat_model})
     assert settings.job({"chat": False}).summary()["inputs"]["chat"] is False

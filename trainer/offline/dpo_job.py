@@ -87,7 +87,7 @@ class DPOJob(OfflineJob[DPOSettings]):
         (prompts, worker), settings = self._sampling, self.settings
         workers = Workers(self._workers, worker)
         policy = TrainedPolicy(self._learner, workers, DPOLearner.policy_files)
-        objective = Objective(settings.beta, bool(settings.reward))
+        objective = Objective(settings.beta, bool(settings.reward), is_its_own_judge=settings.is_its_own_judge)
         self._guard = Guard(
             GuardSettings(**dict(settings.guard)), objective, self.iterations, prompts.is_held_out, DPO_ADVICE
         )

@@ -119,13 +119,13 @@ class TrainSettings(ScoredSettings, AgentSettings):
     @property
     def objective(self) -> Objective:
         reference = "none" if self.reference.is_off else "teacher" if self.reference.teacher else "start"
-        return Objective(self.kl.beta, self.has_reward, reference, self.kl.target)
+        return Objective(self.kl.beta, self.has_reward, reference, self.kl.target, self.is_its_own_judge)
 
     @property
     def audit_terms(self) -> Terms:
         weights, judging = (
             [scorer.weight for scorer in self.reward],
-            (self.has_judge, self.has_judge and not self.judge),
+            (self.has_judge, self.is_its_own_judge),
         )
         return Terms(self.audit, self.guard, self.seed, self.kl.beta, self.penalties, weights, *judging)
 
@@ -179,8 +179,8 @@ class TrainSettings(ScoredSettings, AgentSettings):
             has_teacher = not ReferenceSettings.model_construct(model=reference["model"]).is_off
         if tree.get("environment") or tree.get("agent") or tree.get("tasks"):
             tree = {"prompts": None, "reward": [], **tree}
-        ppo = PPOSettings.with_auto_lr(tree.get("ppo", {}), tree.get("lora"))
-        return with_defaults(tree | {"ppo": ppo}, has_teacher)
+        tree = with_defaults(tree, has_teacher)
+        return tree | {"ppo": PPOSettings.with_autos(tree.get("ppo", {}), tree.get("lora"))}
 
     @model_validator(mode="after")
     def _has_sound_tasks(self) -> Self:
