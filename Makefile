@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint docs install bench bench-agents bench-algorithms bench-gradients bench-gpu bench-guard bench-scaling bench-show
+.PHONY: demo test test-slow lint docs install bench bench-agents bench-algorithms bench-gradients bench-gpu bench-guard bench-race bench-scaling bench-show
 
 demo: $(READY)
 	$(BIN)/kleash demo $(ARGS)
@@ -41,6 +41,9 @@ bench-guard: $(READY)
 	$(BIN)/python benchmarks/guard/audits.py
 	$(BIN)/python benchmarks/guard/without_judge.py
 	$(BIN)/python benchmarks/guard/with_judge.py $(ARGS)
+
+bench-race: $(READY)
+	$(BIN)/python benchmarks/speed/race.py
 
 bench-scaling: $(READY)
 	$(BIN)/python benchmarks/scaling.py

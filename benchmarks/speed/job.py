@@ -25,10 +25,7 @@ class Job:
     samples: int = 1
     lr: float = 1e-5
     beta: float = 0.05
-    label: str | None = None
     function: str = "letters"  # of this file: the reward, if there is no classifier
-    held_out: list[str] = field(default_factory=list)  # with these, a run ends when it reaches the goal
-    eval_every: int = 5
     settings: dict[str, Any] = field(default_factory=dict)  # further settings of kleash
     device: str = "cpu"
     is_cut_short: bool = False  # kleash plans a run of its default length, and is stopped after `iterations`
@@ -53,15 +50,6 @@ def letters(completions: list[str], **_: object) -> list[float]:
 def rarely(prompts: list[str], completions: list[str], **_: object) -> list[float]:
     """The groups of all other prompts tie."""
     return [score * prompt.endswith(SOLVABLE) for prompt, score in zip(prompts, letters(completions), strict=True)]
-
-
-def is_over(reward: float, kl: float) -> bool:
-    """The goal is a held-out reward of 0.85 within a KL of 8. Well past that KL, it can't be reached any more."""
-    return reaches_goal(reward, kl) or kl > 12
-
-
-def reaches_goal(reward: float, kl: float) -> bool:
-    return reward >= 0.85 and kl <= 8
 
 
 def report(**figures: Any) -> None:

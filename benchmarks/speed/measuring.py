@@ -37,10 +37,6 @@ class Measurement:
         """The seconds of each iteration after the first."""
         return [after["at"] - before["at"] for before, after in pairwise(self.iterations)]
 
-    def training_seconds(self) -> float:
-        """From the start of the process to the last iteration, less the evaluations that tell when to stop."""
-        return self.iterations[-1]["at"] - sum(line.get("evaluating", 0) for line in self.iterations)
-
 
 def measure(
     python: Path,
@@ -62,7 +58,7 @@ def measure(
             peak = max(peak, gauge() if gauge else family_memory(process.pid))
             cost, done = time.perf_counter() - before, lines.read_text().count("\n") if lines.exists() else 0
             # Reading page tables is work, so it gets a hundredth of the time during the iterations that count.
-            is_timed = not gauge and (job.held_out or 0 < done < job.iterations)
+            is_timed = not gauge and 0 < done < job.iterations
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(100 * cost if is_timed else 0, 0.5))
     if process.returncode:
@@ -95,12 +91,12 @@ def matmul_rate() -> float:
     return best
 
 
-def peer_python(name: str, requirement: str) -> Path:
+def peer_python(name: str, *requirements: str | Path) -> Path:
     """An environment of the peer's own, from PyPI, with the same torch as kleash."""
-    folder = ROOT / ".venv-peers" / name
-    if not (folder / ".installed").exists():
+    folder, wanted = ROOT / ".venv-peers" / name, " ".join(map(str, requirements))
+    if not (done := folder / ".installed").exists() or wanted not in done.read_text():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for arguments in (["--constraint", ROOT / "constraints.txt", "torch"], [requirement]):
+        for arguments in (["--constraint", ROOT / "constraints.txt", "torch"], requirements):
             subprocess.run([folder / "bin" / "pip", "install", "--quiet", *arguments], check=True)
-        (folder / ".installed").touch()
+        done.write_text(wanted)
     return folder / "bin" / "python"

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow.parquet
 from commits import check_is_running
-from job import Job, is_over, report
+from job import Job, report
 
 from kleash.api import train
 
@@ -25,32 +25,28 @@ def details(metrics: dict[str, float], run: Path) -> dict[str, Any]:
 
 
 def main(job: Job, scratch: str) -> None:
-    def watch(metrics: dict[str, float]) -> bool:
+    def watch(metrics: dict[str, float]) -> None:
         figures = {phase: metrics[f"time/{phase}"] for phase in ("rollout", "update")}
-        if "eval/kl" in metrics:
-            figures |= {"reward": metrics["eval/reward"], "kl": metrics["eval/kl"], "evaluating": metrics["time/eval"]}
         if job.is_cut_short:
             figures |= details(metrics, Path(scratch))
         report(**figures, steps=metrics["ppo/steps"], tokens=round(metrics["rollout/length"] * job.batch_size))
         is_last = metrics["iteration"] == job.iterations
-        has_ended = "kl" in figures and is_over(figures["reward"], figures["kl"])
-        if job.source and (is_last or has_ended):
+        if job.source and is_last:
             check_is_running(Path(job.source), has_actors=job.settings.get("rollout.workers") != 0)
         if job.is_cut_short and is_last:
             raise SystemExit  # returning True would first save a checkpoint and the model: tens of GiB
-        return has_ended
 
     function = f"{Path(__file__).with_name('job.py')}:{job.function}"
     settings = {
         "model": job.model,
         "prompts": job.prompts,
-        "reward": {"model": job.reward, "label": job.label} if job.reward else function,
+        "reward": job.reward or function,
         **({} if job.is_cut_short else {"iterations": job.iterations}),
         "device": job.device,
         "kl": {"beta": job.beta},
         "rollout": {"batch_size": job.batch_size, "samples_per_prompt": job.samples, "max_new_tokens": job.new_tokens},
         "ppo": {"epochs": job.epochs, "minibatches": job.minibatches, "lr": job.lr},
-        "eval": {"prompts": job.held_out, "every": job.eval_every} if job.held_out else {"size": 0},
+        "eval": {"size": 0},
         "checkpoint": {"every": job.iterations + 1},  # only after the timed iterations: the peers save none
         "cluster": {"address": "local"},
     }

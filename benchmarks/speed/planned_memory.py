@@ -7,7 +7,7 @@ import time
 
 from measuring import ROOT, family_memory
 
-for example in ("sentiment", "chat-lora"):
+for example in ("sums", "password"):
     with tempfile.TemporaryDirectory() as out:
         settings = [ROOT / "examples" / f"{example}.yaml", "iterations=2", "eval.size=8", "cluster.address=local"]
         command = [sys.executable, "-m", "kleash.cli", "train", *settings, f"out={out}"]

@@ -12,7 +12,7 @@ from statistics import median
 import workloads
 from commits import check_out
 from entrants import Entrant, at_commit, ours, peer_title
-from job import Job, reaches_goal
+from job import Job
 from measuring import Measurement, matmul_rate
 from sampling import race_samplers
 
@@ -109,29 +109,11 @@ def growth(folder: Path, options: argparse.Namespace) -> None:
     race("C1's model, at ten times the length", with_yardsticks(entrants, options), folder, options.repeats)
 
 
-def sentiment(folder: Path, options: argparse.Namespace) -> None:
-    job = workloads.sentiment(options.prompts)
-    # TRL's PPO clips no gradients. Adam's ε would make our clipped ones the smaller steps, at the same rate.
-    entrants = {"kleash": ours(job, **{"ppo.critic": "shared", "ppo.max_grad_norm": None})}
-    entrants = with_yardsticks(entrants, options) if options.against else {**entrants, "TRL": Entrant(job, "ppo")}
-    print("\nThe sentiment example, until a held-out reward of 0.85 at a KL of 8 at most.\n")
-    print("| | Reached | Seconds | Iterations | Reward | KL |\n" + "|---" * 6 + "|")
-    for name, entrant in entrants.items():
-        result = entrant.run(folder)
-        last = result.iterations[-1]
-        print(
-            f"| {name} | {'yes' if reaches_goal(last['reward'], last['kl']) else 'no'} "
-            f"| {result.training_seconds():.0f} | {len(result.iterations)} | {last['reward']:.3f} | {last['kl']:.1f} |",
-            flush=True,
-        )
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (c1, c2, w1, grpo, growth, sentiment, sampling)}
+    parts = {part.__name__: part for part in (c1, c2, w1, grpo, growth, sampling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--prompts", type=Path, help="for sentiment, in place of the example's own")
     parser.add_argument("--against", metavar="COMMIT", help="compare with this commit of kleash, in place of TRL")
     parser.add_argument("--vllm", metavar="COMMAND", default=shutil.which("vllm"), help="for sampling, as the peer")
     parser.add_argument("--tuned-trl", action="store_true", help="also run TRL with kleash's allocator settings")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +11,10 @@ import torch
 from job import SOLVABLE, UNUSED_TOKEN, Job
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from kleash.config.loading import load_settings
 from kleash.models.parts import layers_of
-from kleash.trainer.online.settings import TrainSettings
 
 MODEL, CHAT_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEVER_WRITTEN = {MODEL: UNUSED_TOKEN, CHAT_MODEL: "<empty_output>"}
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def w1(folder: Path) -> Job:
@@ -58,22 +56,6 @@ def _chat(folder: Path, lengths: list[int], new_tokens: int, microbatch: int) ->
     return replace(job, samples=8, lr=1e-6, beta=0, microbatch=microbatch, settings={"algorithm": "grpo", "kl.beta": 0})
 
 
-def sentiment(prompts: Path | None) -> Job:
-    example = load_settings(TrainSettings, EXAMPLES / "sentiment.yaml", {"prompts": prompts} if prompts else {})
-    split, rollout, ppo = example.load_prompts(), example.rollout, example.ppo
-    return Job(
-        example.model,
-        example.reward[0].model,
-        [str(prompt) for _, prompt in split.training.prompts],
-        *(rollout.batch_size, rollout.max_new_tokens, ppo.epochs, ppo.minibatches, example.iterations),
-        lr=ppo.lr,
-        beta=example.kl.beta,
-        label=example.reward[0].label,
-        held_out=[str(prompt) for _, prompt in split.evaluation.prompts],
-        settings={"ppo": ppo.model_dump(exclude_defaults=True)},
-    )
-
-
 def needed_flops(job: Job) -> float:
     """The matrix products of one iteration: no padding, the head at responses only, and no token twice."""
     trunk, policy = forward_flops(job)
@@ -102,8 +84,8 @@ def forward_flops(job: Job) -> tuple[float, float]:
 def _prompts(lengths: list[int], model: str = MODEL) -> list[str]:
     """Texts of exactly these many tokens."""
     tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
-    words = sorted({f" {word}" for word in (EXAMPLES / "review-prompts.txt").read_text().lower().split()})
-    words = [word for word in words if word[1:].isalpha() and len(tokenizer.encode(word)) == 1]
+    words = [tokenizer.decode(token) for token in range(1000, 3000)]
+    words = [word for word in words if re.fullmatch(" [a-z]+", word) and len(tokenizer.encode(word)) == 1]
     return ["".join(rng.choices(words, k=length)) for length in lengths]
 
 
