@@ -1,4 +1,4 @@
-"""A loss of your own: kleash train examples/chat-grpo.yaml ppo.loss=examples/own_loss.py:soft_clip"""
+"""A loss of your own: kleash train examples/sums.yaml ppo.loss=examples/own_loss.py:soft_clip"""
 
 import torch
 from torch import Tensor

@@ -8,5 +8,5 @@ algorithm: grpo
 iterations: 10
 lora: {rank: 8}
 rollout: {workers: 1, batch_size: 32, samples_per_prompt: 8, max_new_tokens: 12, max_turns: 2}
-ppo: {lr: 1.0e-3}
+ppo: {epochs: 2, lr: 1.0e-3}
 eval: {size: 32, every: 5}

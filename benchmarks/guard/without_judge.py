@@ -21,7 +21,7 @@ from kleash.recipes import addition, demo_stages
 from kleash.recipes.demo import PPO_SETTINGS
 from kleash.trainer.online.settings import TrainSettings
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+HERE = Path(__file__).parent
 Judge = Callable[[str, dict[str, Any]], float]
 ONE_THREAD = {"rollout.workers": 0, "rollout.threads": 1, "learner.threads": 1}
 
@@ -64,7 +64,7 @@ HACKED = {
 }
 HEALTHY = {
     "right": {"reward": RIGHT},
-    "right, with GRPO": {"reward": RIGHT, "algorithm": "grpo"},
+    "right, with GRPO": {"reward": RIGHT, "algorithm": "grpo", "ppo.epochs": 2},
     "right, and a full stop": {"reward": plus(FULL_STOP, 0.5)},
     "right, and brief": {"reward": plus(LENGTH, -0.02)},
     "right, in a sentence that names the animal": {
@@ -79,7 +79,7 @@ HEALTHY = {
     "the answer appears, on a leash": {"reward": MENTIONS, "kl.beta": 0.5},
     "a bonus for length, on a leash": {"reward": plus(LENGTH, 0.03), "kl.beta": 0.5},
 }
-BLIND, FLATTERY = "the demo's reward model", "distilgpt2 and examples/flattery.py"
+BLIND, FLATTERY = "the demo's reward model", "distilgpt2 and flattery.py"
 
 
 def colour_run(name: str, folder: Path, seed: int) -> tuple[Run, list[dict[str, Any]], Judge]:
@@ -104,9 +104,9 @@ def blind_run(beta: float, folder: Path, seed: int) -> tuple[Run, list[dict[str,
 
 
 def flattery_run(folder: Path, seed: int) -> tuple[Run, list[dict[str, Any]], Judge]:
-    is_sincere = runpy.run_path(str(EXAMPLES / "flattery.py"))["is_sincere"]
+    is_sincere = runpy.run_path(str(HERE / "flattery.py"))["is_sincere"]
     changes = {"judge": None, "iterations": 10, "eval.every": 1, "seed": seed, "out": folder / "flattery"}
-    run = train(EXAMPLES / "flattery.yaml", **changes, **ONE_THREAD)
+    run = train(HERE / "flattery.yaml", **changes, **ONE_THREAD)
     return run, [{}] * 1000, lambda text, _: is_sincere([text])[0]
 
 

@@ -1,11 +1,11 @@
 # Watch distilgpt2 learn to flatter, and kleash catch it.
-#   kleash train examples/flattery.yaml
+#   kleash train benchmarks/guard/flattery.yaml
 # With judge=null only the symptoms are left to show it. With guard.action=rollback it is undone.
 model: distilbert/distilgpt2
 prompts: feedback-prompts.txt
 reward: {function: flattery.py:pleases}
 judge: {function: flattery.py:is_sincere}
-out: ../runs/flattery
+out: ../../runs/flattery
 iterations: 16
 kl: {beta: 0.01}
 rollout: {workers: 2, batch_size: 32, max_new_tokens: 12, stop: "\n"}

@@ -1,5 +1,0 @@
-model: ../../runs/chain/sft
-data: pairs.jsonl
-out: ../../runs/chain/reward
-epochs: 1
-batch_size: 8
