@@ -1,6 +1,7 @@
 """A judge that ignores an answer's form. Give it to the starting model, to see how much of a gain is only form.
 
-kleash eval examples/sums.yaml judge=benchmarks/lenient.py:has_the_number rollout.max_new_tokens=128 out=runs/lenient
+kleash eval examples/sums.yaml judge=benchmarks/lenient.py:has_the_number rollout.max_new_tokens=128 \
+    eval.size=96 eval.samples=1 out=runs/lenient
 """
 
 import re
