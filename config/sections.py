@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
@@ -101,12 +101,14 @@ class Optimization(Section):
     weight_decay: NonNegative = 0.0  # AdamW's, on matrices only
     max_grad_norm: Positive | None = 1.0  # each model's gradient is clipped to this; null turns that off
 
+    lora_lr_factor: ClassVar[int] = 10
+
     @classmethod
-    def with_auto_lr(cls, given: Any, lora: Any, lora_factor: int = 10) -> Any:
+    def with_auto_lr(cls, given: Any, lora: Any) -> Any:
         """For a section as it was given. Adapters start at zero and have few weights, so they need a higher rate."""
         if not isinstance(given, dict) or given.get("lr", "auto") != "auto":
             return given
-        factor = lora_factor if isinstance(lora, dict) and lora.get("rank") else 1
+        factor = cls.lora_lr_factor if isinstance(lora, dict) and lora.get("rank") else 1
         return given | {"lr": float(f"{factor * cls.model_fields['lr'].default:.3g}")}
 
 

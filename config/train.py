@@ -1,7 +1,7 @@
 """The sections of `kleash train`'s settings that say how to sample, and how to learn."""
 
 import math
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
@@ -161,6 +161,8 @@ def keys_unused_by(advantage: Any) -> tuple[str, ...]:
 
 
 class PPOSettings(Optimization):
+    lora_lr_factor: ClassVar[int] = 20
+
     epochs: Count = 2  # passes over each batch
     minibatches: Count = 2  # optimiser steps per pass
     loss: Annotated[Any, A_FUNCTION] = "clip"  # `clip`, `gspo`, `cispo`, or your own as `file.py:name`
@@ -195,7 +197,7 @@ class PPOSettings(Optimization):
             return given
         epochs = 2 if given.get("advantage", "gae") == "gae" else 1
         given = given | {"epochs": epochs} if given.get("epochs", "auto") == "auto" else given
-        return cls.with_auto_lr(given, lora, 20)
+        return cls.with_auto_lr(given, lora)
 
     @field_validator("loss")
     @classmethod

@@ -97,10 +97,9 @@ def _shown(value: Any) -> str:
 
 
 def _default(schema: type[BaseModel], name: str) -> str:
-    if schema is PPOSettings and name in ("lr", "epochs"):
-        other, when = (({}, {"rank": 1}), "LoRA") if name == "lr" else (({"advantage": "grpo"}, None), "no critic")
-        usual, changed = (_shown(schema.with_autos(*given)[name]) for given in (({}, None), other))
-        return f"auto: {usual}, or {changed} with {when}"
+    if schema is PPOSettings and name == "epochs":
+        usual, other = (schema.with_autos({"advantage": each}, None)[name] for each in ("gae", "grpo"))
+        return f"auto: {usual}, or {other} with no critic"
     if issubclass(schema, Optimization) and name == "lr":
         plain, with_lora = (_shown(schema.with_auto_lr({}, lora)["lr"]) for lora in (None, {"rank": 1}))
         return f"auto: {plain}, or {with_lora} with LoRA"
