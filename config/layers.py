@@ -13,7 +13,7 @@ from .data_files import names_files
 from .errors import NOT_TEXT, InputError, is_text, printable
 from .json_values import SCALAR, Unquoted
 from .sections import DataSource, Section
-from .train import PPOSettings, keys_unused_by
+from .train import PPOSettings, epochs_for, keys_unused_by
 from .traits import Anchored, fields_of, sections_in, trait_of, unnamed
 from .yaml_text import NULL, parse_yaml
 
@@ -88,9 +88,7 @@ def _cleared_for(algorithm: str, tree: Tree, given: Tree) -> Tree:
     advantage = given.get("ppo.advantage", defaults["ppo.advantage"])
     defaults = defaults | {f"ppo.{key}": PPOSettings.model_fields[key].default for key in keys_unused_by(advantage)}
     if isinstance(ppo := tree.get("ppo"), dict) and "advantage" in ppo:  # as in a run's file, which spells out `auto`
-        old, new = (
-            PPOSettings.with_autos({"advantage": each}, None)["epochs"] for each in (ppo["advantage"], advantage)
-        )
+        old, new = epochs_for(ppo["advantage"]), epochs_for(advantage)
         defaults |= {"ppo.epochs": new} if _as_text(ppo.get("epochs")) == str(old) != str(new) else {}
     tree = {name: dict(part) if isinstance(part, dict) else part for name, part in tree.items()}
     for dotted, default in defaults.items():

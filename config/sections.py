@@ -94,22 +94,15 @@ class DataSource(Section):
 class Optimization(Section):
     """AdamW, with warm-up and decay counted in iterations."""
 
-    lr: Positive = 1e-5  # AdamW's learning rate
+    lr: Positive | Auto = "auto"  # AdamW's learning rate
     warmup: Whole = 0  # iterations over which learning rates rise
     decay: Literal["none", "linear", "cosine"] = "none"  # of learning rates, to zero at the run's end
     adam_eps: Positive = 1e-5  # Adam's ε
     weight_decay: NonNegative = 0.0  # AdamW's, on matrices only
     max_grad_norm: Positive | None = 1.0  # each model's gradient is clipped to this; null turns that off
 
-    lora_lr_factor: ClassVar[int] = 10
-
-    @classmethod
-    def with_auto_lr(cls, given: Any, lora: Any) -> Any:
-        """For a section as it was given. Adapters start at zero and have few weights, so they need a higher rate."""
-        if not isinstance(given, dict) or given.get("lr", "auto") != "auto":
-            return given
-        factor = cls.lora_lr_factor if isinstance(lora, dict) and lora.get("rank") else 1
-        return given | {"lr": float(f"{factor * cls.model_fields['lr'].default:.3g}")}
+    # For `auto`, without LoRA and with it. Adapters start at zero and have few weights, so they need a higher rate.
+    usual_lrs: ClassVar[tuple[float, float]]
 
 
 class Memory(Section):

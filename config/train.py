@@ -160,9 +160,16 @@ def keys_unused_by(advantage: Any) -> tuple[str, ...]:
     return tuple(key for key in CRITIC_KEYS if key not in used)
 
 
-class PPOSettings(Optimization):
-    lora_lr_factor: ClassVar[int] = 20
+def epochs_for(advantage: Any) -> int:
+    """With no critic to fit, one will do."""
+    return 2 if advantage == "gae" else 1
 
+
+class PPOSettings(Optimization):
+    usual_lrs: ClassVar = 1e-5, 2e-4
+
+    lr: Positive | Auto = "auto"
+    """AdamW's learning rate; auto is halved until a first step is safe; see method.md."""
     epochs: Count = 2  # passes over each batch
     minibatches: Count = 2  # optimiser steps per pass
     loss: Annotated[Any, A_FUNCTION] = "clip"  # `clip`, `gspo`, `cispo`, or your own as `file.py:name`
@@ -190,14 +197,12 @@ class PPOSettings(Optimization):
     importance_cap: Annotated[float, Field(ge=1)] | Auto | None = "auto"
     """On importance weights; auto is 2 with bf16 or `rollout.max_staleness`, and else null, which is off."""
 
+    @model_validator(mode="before")
     @classmethod
-    def with_autos(cls, given: Any, lora: Any) -> Any:
-        """For a section as it was given. With no critic to fit, one epoch will do."""
-        if not isinstance(given, dict):
-            return given
-        epochs = 2 if given.get("advantage", "gae") == "gae" else 1
-        given = given | {"epochs": epochs} if given.get("epochs", "auto") == "auto" else given
-        return cls.with_auto_lr(given, lora)
+    def _with_its_epochs(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("epochs", "auto") == "auto":
+            return given | {"epochs": epochs_for(given.get("advantage", "gae"))}
+        return given
 
     @field_validator("loss")
     @classmethod

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from kleash.config.agents import EnvironmentSettings, ToolSettings
 from kleash.config.sections import DataSource, Optimization
 from kleash.config.supervised import DemonstrationSource, PairSource
-from kleash.config.train import PPOSettings
+from kleash.config.train import PPOSettings, epochs_for
 from kleash.config.traits import Fixed, sections_in, trait_of
 from kleash.rewards.kinds import CLASSES as SCORERS
 from kleash.rewards.spec import ScorerSettings
@@ -98,10 +98,10 @@ def _shown(value: Any) -> str:
 
 def _default(schema: type[BaseModel], name: str) -> str:
     if schema is PPOSettings and name == "epochs":
-        usual, other = (schema.with_autos({"advantage": each}, None)[name] for each in ("gae", "grpo"))
+        usual, other = epochs_for("gae"), epochs_for("grpo")
         return f"auto: {usual}, or {other} with no critic"
     if issubclass(schema, Optimization) and name == "lr":
-        plain, with_lora = (_shown(schema.with_auto_lr({}, lora)["lr"]) for lora in (None, {"rank": 1}))
+        plain, with_lora = map(_shown, schema.usual_lrs)
         return f"auto: {plain}, or {with_lora} with LoRA"
     field = schema.model_fields[name]
     return "required" if field.is_required() else _shown(field.get_default(call_default_factory=True))

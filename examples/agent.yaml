@@ -11,5 +11,4 @@ iterations: 6
 lora: {rank: 16}
 kl: {beta: 0}
 rollout: {max_new_tokens: 48, max_turns: 2}
-ppo: {lr: 5.0e-5} # at 4e-4, this model's first update ruins it
 eval: {size: 32}

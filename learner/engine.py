@@ -47,6 +47,7 @@ class EngineSpec:
     def of(settings: CommonSettings, optimization: Optimization, memory: Memory, iterations: int) -> "EngineSpec":
         """Of only the keys that the engine reads: the rest of a job's settings may hold a whole dataset."""
         keys = Optimization(**{key: getattr(optimization, key) for key in Optimization.model_fields})
+        keys = keys.filled(lr=optimization.usual_lrs[bool(settings.lora.rank)])
         sizes = memory.pass_tokens, memory.gradient_checkpointing
         return EngineSpec(keys, settings.lora, iterations, settings.seed, *sizes)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, settings: Optimization, lr: float | None = None) -> None:
         self.model, self._parameters = model, trainable(model)
         self._settings = settings
-        self._peak_lr = self.lr = lr or settings.lr
+        self.peak_lr = self.lr = lr or float(settings.lr)
         matrices = [parameter for parameter in self._parameters.values() if parameter.ndim > 1]
         vectors = [parameter for parameter in self._parameters.values() if parameter.ndim <= 1]
         groups = [
@@ -35,7 +36,7 @@ class Optimizer:
         self._adam = torch.optim.AdamW(groups, self.lr, ADAM_BETAS, eps=settings.adam_eps, fused=True)
 
     def schedule(self, iteration: int, iterations: int) -> None:
-        self.lr = self._peak_lr * lr_factor(iteration, iterations, self._settings)
+        self.lr = self.peak_lr * lr_factor(iteration, iterations, self._settings)
         self.scale_steps(1.0)
 
     def scale_steps(self, factor: float) -> None:
@@ -48,12 +49,30 @@ class Optimizer:
         return float(whole(nn.utils.get_total_norm(gradients)))
 
     def step(self, gradient_norm: float) -> None:
-        limit = self._settings.max_grad_norm
-        if limit is not None and gradient_norm > limit:
+        if (kept := self._clipping(gradient_norm)) < 1:
             for parameter in self._parameters.values():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(limit / gradient_norm)
+                    parameter.grad.mul_(kept)
         self._adam.step()
+
+    @contextmanager
+    def trial_step(self, lr: float) -> Iterator[None]:
+        """In this block the weights have taken Adam's first step. It is undone up to rounding, to need no memory."""
+        eps = self._settings.adam_eps / self._clipping(self.gradient_norm())
+
+        @torch.no_grad()
+        def move(by: float) -> None:
+            for parameter in self._parameters.values():
+                if parameter.grad is not None:
+                    parameter.add_(by * parameter.grad / (parameter.grad.abs() + eps))
+
+        move(-lr)
+        yield
+        move(lr)
+
+    def _clipping(self, gradient_norm: float) -> float:
+        limit = self._settings.max_grad_norm
+        return limit / gradient_norm if limit is not None and gradient_norm > limit else 1.0
 
     def forget(self) -> None:
         self._adam.state.clear()

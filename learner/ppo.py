@@ -1,6 +1,7 @@
 """The PPO learner: shape the rewards, estimate advantages, then take several clipped epochs."""
 
 import json
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
 
@@ -24,11 +25,12 @@ from ..storage.meter import counted
 from ..storage.samples import Sample, action_counts
 from ..storage.scores import all_tie, unit_of
 from ..storage.trajectories import Trajectories, mean, numbers
-from ..storage.updates import StepStats, Update
+from ..storage.updates import Rate, StepStats, Update
 from .advantages import explained_variance
 from .controllers import Moments, adapted_beta
 from .engine import EngineSpec, Learner
 from .experience import UNKNOWN, Experience, TokenTargets
+from .first_step import tried_rates
 from .losses import SURROGATES
 from .minibatch_loss import MinibatchLoss
 from .targets import Observed, Scaling, token_targets
@@ -93,12 +95,13 @@ class PPOLearner(Learner):
         self.beta = spec.kl.beta
         self._least_beta = 0.0
         self._scores = Moments()
+        self._found_lr: float | None = None  # for `ppo.lr=auto`
 
     def update(self, iteration: int, trajectories: Trajectories) -> Update:
         """Train on one batch, in which every response has a reward."""
-        self.engine.schedule(iteration)
+        self._schedule(iteration)
         experience = self.prepare(trajectories)
-        steps: list[StepStats] = []
+        steps, tried = list[StepStats](), list[Rate]()
         # An episode that broke stays in, or breaking it would be a way to escape a low reward.
         is_cut_off = np.array([not (each.finished or each.is_lost) for each in trajectories])
         masked = is_cut_off if self._ppo.mask_truncated else None
@@ -106,6 +109,7 @@ class PPOLearner(Learner):
         self._find_old_logprobs(experience, minibatches)
         for rows in counted(minibatches, len(minibatches)):
             means = self.backward(experience, rows)
+            tried += self._find_lr(iteration, experience, rows)
             self.engine.optimizers["policy"].scale_steps(self._ties.next_step_size(experience.signal))
             applied, norms = self.engine.step()
             if applied:
@@ -113,7 +117,7 @@ class PPOLearner(Learner):
             steps.append(StepStats(applied, norms["policy"], norms.get("critic"), **means))
             if self._ppo.max_approx_kl and means["approx_kl"] > self._ppo.max_approx_kl:
                 break
-        update = self._report(steps, experience.targets, trajectories)
+        update = self._report(steps, tried, experience.targets, trajectories)
         if any(step.applied for step in steps):  # a batch that overflowed leaves no trace
             self._scores = self._scores.including(trajectories.penalised_rewards(self._spec.penalties), self._unit)
             kl = mean(response.kl for response in trajectories) or 0.0
@@ -167,6 +171,23 @@ class PPOLearner(Learner):
             totals["entropy"] -= float(experience.select(left_out).targets.sampled_logprobs.sum())
         return measured | {name: totals[name] / minibatch.actions for name in ("policy_loss", "entropy")}
 
+    def _find_lr(self, iteration: int, experience: Experience, rows: np.ndarray) -> list[Rate]:
+        """Once, for `ppo.lr=auto`: with the first gradient that has something to teach. Returns what was tried."""
+        optimizer, is_due = self.engine.optimizers["policy"], self._ppo.lr == "auto" and not self._found_lr
+        if not is_due or experience.signal.is_tied or not 0 < optimizer.gradient_norm() < math.inf:
+            return []
+        samples = experience.select(self._taught(experience, rows)).samples
+        tried = tried_rates(optimizer, optimizer.peak_lr, lambda: self._log_probs(samples))
+        self._found_lr = tried[-1].lr
+        self._schedule(iteration)
+        return tried
+
+    def _schedule(self, iteration: int) -> None:
+        lr = (self._ppo.lr == "auto" and self._found_lr) or float(self._spec.engine.optimization.lr)
+        for name in ["policy"] + ["critic"] * bool(self.critic and not self._ppo.critic_lr):
+            self.engine.optimizers[name].peak_lr = lr
+        self.engine.schedule(iteration)
+
     def _taught(self, experience: Experience, rows: np.ndarray) -> np.ndarray:
         """Those that must go through the models. The others add nothing to a gradient, and decide nothing."""
         ppo = self._ppo
@@ -201,7 +222,9 @@ class PPOLearner(Learner):
             return self.engine.per_action("policy", samples, lambda policy, rows: policy(samples[rows], 1.0)[1])
         return _end_to_end(response.values for response in trajectories)
 
-    def _report(self, steps: list[StepStats], targets: TokenTargets, trajectories: Trajectories) -> Update:
+    def _report(
+        self, steps: list[StepStats], tried: list[Rate], targets: TokenTargets, trajectories: Trajectories
+    ) -> Update:
         optimizers = self.engine.optimizers
         fit = explained_variance(targets.old_values, targets.returns) if "critic" in optimizers else None
         # Only before the first step do sampler and learner hold the same weights.
@@ -210,7 +233,8 @@ class PPOLearner(Learner):
             gaps = (targets.old_logprobs - targets.sampled_logprobs)[is_known]
             gap, truncated = float(gaps.abs().mean()), float((gaps.exp() > self._importance_cap).float().mean())
         outliers = self._outliers(trajectories.penalised_rewards(self._spec.penalties))
-        return Update(steps, self.beta, optimizers["policy"].lr, fit, gap, truncated, self._ties.step_size, outliers)
+        rates = optimizers["policy"].lr, tried, self._ties.step_size
+        return Update(steps, self.beta, *rates, fit, gap, truncated, outliers)
 
     def _outliers(self, scores: np.ndarray) -> list[int]:
         """With β at 0 and nothing but zeros beside it, no penalty can be called large, so none is reported."""
@@ -265,7 +289,8 @@ class PPOLearner(Learner):
 
     def checkpoint(self) -> Iterator[FileChunk]:
         betas = {"beta": self.beta, "least_beta": self._least_beta, "beta_setting": self._spec.kl.beta}
-        yield FileChunk(_STATE, json.dumps({**betas, "scores": asdict(self._scores), **self._ties.state()}).encode())
+        state = {**betas, "lr": self._found_lr, "scores": asdict(self._scores), **self._ties.state()}
+        yield FileChunk(_STATE, json.dumps(state).encode())
         yield from self.engine.checkpoint()
 
     def restore(self, chunk: FileChunk) -> None:
@@ -273,7 +298,7 @@ class PPOLearner(Learner):
             self.engine.restore(chunk)
             return
         state = json.loads(bytes(chunk.content))
-        self._scores = Moments(**state["scores"])
+        self._scores, self._found_lr = Moments(**state["scores"]), state.get("lr")
         self._ties.restore(state)
         if state["beta_setting"] == self._spec.kl.beta:  # else the user has said what β is to be now
             self._least_beta = max(self._least_beta, state["least_beta"])

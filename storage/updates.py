@@ -21,12 +21,19 @@ class StepStats:
 
 
 @dataclass(frozen=True)
+class Rate:
+    lr: float
+    kl: float  # in nats a token, by which a first step at that rate moves the policy
+
+
+@dataclass(frozen=True)
 class Update:
     steps: Sequence[StepStats]
     beta: float
     lr: float
+    tried_rates: Sequence[Rate]  # in the update in which `ppo.lr=auto` takes the last of them
+    step_size: float  # what the policy's learning rate was multiplied by, for batches whose scores tie
     explained_variance: float | None
     logprob_gap: float | None  # between the sampler and the learner as it was before the update
     truncated: float | None  # the share of importance weights that met their cap
-    step_size: float  # what the policy's learning rate was multiplied by, for batches whose scores tie
     outliers: Sequence[int]  # places in the batch

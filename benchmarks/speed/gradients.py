@@ -82,7 +82,7 @@ def online(model: Path, algorithm: str) -> tuple[dict[str, Any], dict[str, Tenso
 
 def offline(model: Path, reference: Path) -> tuple[dict[str, Any], dict[str, Tensor], str]:
     """Each trainer tokenises the pairs for itself."""
-    engine = EngineSpec(Optimization(), LoraSettings(), 1, 0, 16, False)
+    engine = EngineSpec(Optimization(lr=1e-5), LoraSettings(), 1, 0, 16, False)
     tasks = [DPO(find_model(str(folder)), 16, DPO_BETA, "sigmoid") for folder in (model, reference)]
     learner, frozen = (DPOSpec(engine, task).build(Compute()) for task in tasks)
     pairs = [Pair(prompt, prompt + chosen, prompt + rejected) for prompt, chosen, rejected in PAIRS]

@@ -101,7 +101,7 @@ class OutsideAgent:
         except Fault as fault:
             if isinstance(fault, Raised) and fault.refusal:
                 raise fault.refusal from None
-            error = self._cause(fault, episode.ending)
+            error = self._cause(fault, episode.ending, dialogue.limit)
             episode.ending = episode.ending or dialogue.limit or Ending.FAILED
         await asyncio.gather(*(exchange.answered for exchange in dialogue.exchanges))
         if not error and not all(exchange.is_asked for exchange in dialogue.exchanges):
@@ -148,12 +148,14 @@ class OutsideAgent:
         self._imported = max(self._imported, imported, key=len)
         return result
 
-    def _cause(self, fault: Fault, stopped_by: Ending | None) -> str:
+    def _cause(self, fault: Fault, stopped_by: Ending | None, limit: Ending | None) -> str:
         if stopped_by is Ending.TIMEOUT:
             return f"It was silent for {self._spec.patience:g} s. If it needs longer, raise rollout.tool_timeout."
         if stopped_by:
             return "It went on asking after its last turn. If it needs more, raise rollout.max_turns."
-        return fault.traceback if isinstance(fault, Raised) else f"It ended its process {TRIES} times in a row."
+        if isinstance(fault, Raised):  # at a limit it is the endpoint's refusal, and the client's frames say nothing
+            return fault.message if limit else fault.traceback
+        return f"It ended its process {TRIES} times in a row."
 
 
 def _ending(episode: Episode) -> Ending:

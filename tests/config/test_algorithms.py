@@ -33,7 +33,7 @@ def test_another_algorithm_over_a_stored_file_brings_its_own_epochs_unless_they_
         (tmp_path / "config.yaml").write_text(to_yaml(stored))
         return [keys(tmp_path / "config.yaml", {"algorithm": "ppo"})[key] for key in ("ppo.epochs", "ppo.lr")]
 
-    assert (as_ppo(), as_ppo(epochs=3, lr=1e-3)) == ([2, 2e-4], [3, 1e-3])
+    assert (as_ppo(), as_ppo(epochs=3, lr=1e-3)) == ([2, "auto"], [3, 1e-3])
     assert keys({**BASE, "ppo.epochs": 2}, {"algorithm": "grpo"})["ppo.epochs"] == 2
 
 

@@ -3,11 +3,13 @@
 import re
 from dataclasses import asdict
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from kleash.config.train import PPOSettings
 from kleash.data.layouts import Demonstration, Pair
 from kleash.learner.dpo import DPO
 from kleash.learner.parallel import balanced
@@ -27,6 +29,7 @@ BASE |= {"ppo": {"entropy_coef": 0.1, "max_grad_norm": 0.1, "epochs": 4, "max_ap
 CASES = {
     "plain": ({}, UNEVEN, 1),
     "lora": ({"lora.rank": 2, "learner.gradient_checkpointing": True}, UNEVEN, 1),
+    "rate found": ({"ppo.lr": "auto"}, UNEVEN, 1),
     "one learner has no rows": ({"ppo.minibatches": 3}, [5, 2, 4], 1),
     "shared critic": ({"ppo": {"critic": "shared", "importance_cap": 1.5}}, UNEVEN, 1),
     "grpo": ({"ppo.advantage": "grpo", "rollout.samples_per_prompt": 2}, UNEVEN, 2),
@@ -56,6 +59,7 @@ IN_BF16 = {  # each has its settings, and its model
     "bf16 experts": ({"ppo.critic": "shared"}, "mixtral", {"num_key_value_heads": 2, "num_local_experts": 2}),
 }
 QUICK = {*IN_BF16, "plain", "lora", "one learner has no rows", "shared critic", "gspo", "sft", "reward model", "dpo"}
+QUICK |= {"rate found"}
 
 
 def each_of(cases):
@@ -73,10 +77,11 @@ def results(request, task, tmp_path_factory):
     """Of the selected tests' cases alone, as each takes seconds."""
     tests = [test for test in request.session.items if test.path == request.path and "case" in test.fixturenames]
     selected = {"plain", *(test.callspec.params["case"] for test in tests)}
-    work = {
-        name: (plan_of(changed(task, BASE), changes).learner, made_up_batch(lengths, samples))
-        for name, (changes, lengths, samples) in CASES.items()
-    }
+    with patch.object(PPOSettings, "usual_lrs", (0.05, 0.05)):  # so that `auto` has to halve it
+        work = {
+            name: (plan_of(changed(task, BASE), changes).learner, made_up_batch(lengths, samples))
+            for name, (changes, lengths, samples) in CASES.items()
+        }
     untied = find_model(str(save_causal(tmp_path_factory.mktemp("untied"), "llama")))
     model, engine = work["plain"][0].model, work["plain"][0].engine
     tasks = [SFT(model, 64), RewardModelTraining(model, 64, 0.1, 0.5, 0), RewardModelTraining(untied, 64, 0.1, 0.5, 0)]

@@ -22,6 +22,8 @@ def test_each_combination_is_the_run_that_train_makes_and_finished_ones_are_skip
         sweep(task, over=over, out=out, ppo={"lr": 0.1}, **SHORT)
     with pytest.raises(InputError, match=r"holds a run with judge\.builtin=None"):
         sweep(task, over=over, out=out, judge="exact_match", **SHORT)
+    older = {key: value for key, value in task.items() if key != "ppo"}  # as if the defaults had been 2 and 0.003
+    assert sweep(older, over=over, out=out, **SHORT).runs.keys() == runs.keys()
 
 
 def test_a_failed_run_costs_the_others_nothing_and_is_resumed_the_next_time(task, tmp_path):

@@ -177,6 +177,11 @@ def test_an_agent_that_breaks_has_an_ending_and_a_cause(run, caplog, how, ending
     assert f"rollout/ended/{ending} gives the share" in caplog.text
 
 
+def test_an_agent_that_stops_at_the_endpoints_limit_shows_no_traceback(run):
+    played = run("misbehave", row={"how": "greedy"})
+    assert (played.row["ending"], played.row["error"]) == ("max_turns", "HTTPError: HTTP Error 400: Bad Request")
+
+
 def test_an_agent_that_hangs_is_ended_with_what_it_started(run, tmp_path):
     played = run("misbehave", row={"how": "hangs"}, rollout={"tool_timeout": 2})
     assert (played.row["ending"], played.row["turns"]) == ("timeout", 1)

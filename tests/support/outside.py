@@ -20,11 +20,14 @@ def tools(*names):
     return [{"type": "function", "function": {"name": name}} for name in names]
 
 
-def send(body=None, path="chat/completions", key=KEY, retry=0):
+def request_for(body=None, path="chat/completions", key=KEY, retry=0):
     headers = {"Authorization": f"Bearer {key}", "x-stainless-retry-count": str(retry)}
-    request = urllib.request.Request(f"{URL}/{path}", body and json.dumps(body).encode(), headers)
+    return urllib.request.Request(f"{URL}/{path}", body and json.dumps(body).encode(), headers)
+
+
+def send(*arguments, **options):
     try:
-        with urllib.request.urlopen(request) as response:
+        with urllib.request.urlopen(request_for(*arguments, **options)) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         return json.load(error)["error"] | {"status": error.code}
@@ -97,6 +100,8 @@ def misbehave(prompt, how):
     if how == "hangs":
         note(str(subprocess.Popen(["sleep", "600"]).pid))
         time.sleep(600)
+    while how == "greedy":
+        urllib.request.urlopen(request_for({"messages": [user(prompt)]}))
     while how == "endless":
         send({"messages": [user(prompt)]})
     if how == "dies" or (how in ("killed", "fickle") and note("killed") == 1):

@@ -65,7 +65,7 @@ def test_the_gradient_is_the_formulas_for_any_microbatch_and_chunk(tiny, loss):
     expected = (-(0.3 * margins).sigmoid().log() if loss == "sigmoid" else (margins - 1 / 0.6) ** 2).mean()
     expected.backward()
     for tokens, chunk in ((1024, 10**6), (1, 10**6), (20, 50)):
-        learner = DPOSpec(EngineSpec(Optimization(), LoraSettings(), 1, 0, tokens, False), task).build(Compute())
+        learner = DPOSpec(EngineSpec(Optimization(lr=1e-5), LoraSettings(), 1, 0, tokens, False), task).build(Compute())
         object.__setattr__(learner.module.chunked_head, "chunk_logits", chunk)
         losses = [learner.evaluate(sides)["loss"], learner.measure(sides)["loss"]]
         assert losses == pytest.approx([expected.item()] * 2, rel=1e-4)

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 
 from kleash import api
 from kleash.config.loading import load_settings
+from kleash.config.sections import Memory
+from kleash.learner.engine import EngineSpec
 from kleash.models.compute import Compute
 from kleash.models.text import PolicyTokenizer
 from kleash.trainer.kinds import KINDS
@@ -116,7 +118,7 @@ def test_what_auto_became_is_stored(task, tmp_path):
     given = {key: task[key] for key in ("model", "prompts", "reward")}
     run = api.train(given, iterations=1, rollout={"workers": 0, "batch_size": 2}, eval={"size": 0}, out=tmp_path / "a")
     stored = yaml.safe_load((run.path / "config.yaml").read_text())
-    assert (stored["rollout"]["max_new_tokens"], stored["ppo"]["lr"]) == (58, 1e-5)
+    assert (stored["rollout"]["max_new_tokens"], run.metrics[0]["ppo/lr"]) == (58, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ def test_lora_gets_a_higher_learning_rate_unless_one_is_given(command, key, rate
     def rate(changes):
         data = {"prompts": "p", "reward": "math"} if command == "train" else {"data": "d"}
         settings = load_settings(KINDS[command].schema(), {"model": "m", **data}, changes)
-        return getattr(settings, "ppo", settings).lr
+        return EngineSpec.of(settings, getattr(settings, "ppo", settings), Memory(), 1).optimization.lr
 
     assert [rate({}), rate({"lora.rank": 8})] == [rate({key: "auto"}), rate({"lora.rank": 8, key: "auto"})] == rates
     assert rate({"lora.rank": 8, key: "3e-6"}) == 3e-6
@@ -141,11 +143,11 @@ def test_lora_gets_a_higher_learning_rate_unless_one_is_given(command, key, rate
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, (2, 2e-4)),
-        ({"algorithm": "grpo"}, (1, 2e-4)),
-        ({"algorithm": "reinforce_pp", "ppo.epochs": "auto"}, (1, 2e-4)),
-        ({"algorithm": "grpo", "ppo.advantage": "gae"}, (2, 2e-4)),
-        ({"algorithm": "grpo", "ppo.epochs": "3"}, (3, 2e-4)),
+        ({}, (2, "auto")),
+        ({"algorithm": "grpo"}, (1, "auto")),
+        ({"algorithm": "reinforce_pp", "ppo.epochs": "auto"}, (1, "auto")),
+        ({"algorithm": "grpo", "ppo.advantage": "gae"}, (2, "auto")),
+        ({"algorithm": "grpo", "ppo.epochs": "3"}, (3, "auto")),
         ({"algorithm": "grpo", "format": 1}, (2, 1e-5)),
     ],
 )

@@ -38,7 +38,7 @@ class DPOSettings(OfflineSettings, ScoredSettings):  # pyright: ignore[reportInc
 
     data: PairSource
     eval: DPOEvalSettings = DPOEvalSettings()
-    lr: Positive = 5e-6
+    usual_lrs: ClassVar = 5e-6, 5e-5
     beta: Annotated[Positive, _CHANGES_THE_LOSS] = 0.1  # how tightly the model is held to its start
     loss: Annotated[Literal["sigmoid", "ipo"], _CHANGES_THE_LOSS] = "sigmoid"  # DPO's loss, or IPO's
     rollout: WorkerSettings = WorkerSettings()

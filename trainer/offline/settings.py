@@ -21,6 +21,7 @@ class OfflineSettings(RunSettings, Optimization, Memory):
     """One iteration is one optimiser step on `batch_size` examples."""
 
     inputs_key: ClassVar = "made_from"
+    usual_lrs: ClassVar = 5e-5, 5e-4
 
     data: Any  # demonstrations or pairs: a file or a data source
     eval: Any
@@ -28,7 +29,6 @@ class OfflineSettings(RunSettings, Optimization, Memory):
     iterations: Count | None = None  # a number of steps, in place of `epochs`
     batch_size: Annotated[Count, Fixed()] = 16  # examples, or pairs, per step
     max_tokens: Count = 1024  # longer examples are shortened, prompts first, and counted
-    lr: Positive = 5e-5
     decay: Literal["none", "linear", "cosine"] = "linear"
     adam_eps: Positive = 1e-8
     learner: Replicas = Replicas()
@@ -50,7 +50,9 @@ class OfflineSettings(RunSettings, Optimization, Memory):
     @model_validator(mode="before")
     @classmethod
     def _with_its_lr(cls, tree: Any) -> Any:
-        return cls.with_auto_lr(tree, isinstance(tree, dict) and tree.get("lora"))
+        if not isinstance(tree, dict) or tree.get("lr", "auto") != "auto":
+            return tree
+        return tree | {"lr": cls.usual_lrs[isinstance(lora := tree.get("lora"), dict) and bool(lora.get("rank"))]}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

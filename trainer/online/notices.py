@@ -44,6 +44,11 @@ class Notices:
                 "every response was cut off, and ppo.mask_truncated leaves those out, so no step was taken. "
                 "If ppo/steps stays at 0, raise rollout.max_new_tokens."
             )
+        if update and len(tried := update.tried_rates) > 1:
+            texts.append(
+                f"ppo.lr=auto takes {tried[-1].lr:.3g}, since one step at {tried[0].lr:.3g} would move this model by "
+                f"{tried[0].kl:.2g} nats a token."
+            )
         if metrics.get("rollout/ended/lost") and self._settings.environment and self._is_new("lost"):
             texts.append(
                 "an environment that was started again did not repeat itself, so its episode gets the worst reward. "

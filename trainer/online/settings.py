@@ -179,8 +179,7 @@ class TrainSettings(ScoredSettings, AgentSettings):
             has_teacher = not ReferenceSettings.model_construct(model=reference["model"]).is_off
         if tree.get("environment") or tree.get("agent") or tree.get("tasks"):
             tree = {"prompts": None, "reward": [], **tree}
-        tree = with_defaults(tree, has_teacher)
-        return tree | {"ppo": PPOSettings.with_autos(tree.get("ppo", {}), tree.get("lora"))}
+        return with_defaults(tree, has_teacher)
 
     @model_validator(mode="after")
     def _has_sound_tasks(self) -> Self:
