@@ -12,6 +12,12 @@ from .math_notation import TEXT, as_choice, is_variable, items_of, tidied, units
 
 _WORDS = re.compile(r"\\text\{[^{}]*\}|(?=.*[^\W\d_]{4})(?:[^\W\d_]|[ '])+|(?i:yes|no|odd)")
 _DECIMAL = re.compile(r"-?[\d,]*\d(?:\.(\d*))?")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+_TENS = r"10\^(?:\{-?\d+\}|-?\d+)"
+_UNDIVIDED = rf"(?:{_TENS}|{_DIGITS}(?:[eE][-+]?\d+|(?: ?\\(?:times|cdot) ?{_TENS})*))"
+_FRACTION = rf"(?:\d+ ?)?\\frac ?\{{{_DIGITS}\}} ?\{{{_UNDIVIDED}\}}|{_DIGITS} ?/ ?{_UNDIVIDED}"
+_NUMERAL = rf"(?:{_FRACTION}|{_UNDIVIDED})(?: ?\\%)?"
+_WHOLE = re.compile(r"[\d,]+(?:\.0+)?")
 _BASE = re.compile(r"(?<![\w\\])\d+_\{?(\d+)")
 _COLUMN_VECTOR = re.compile(r"\\begin\{pmatrix\}([^&]*)\\end\{pmatrix\}")
 _TIMES_OF_DAY = re.compile(r"\d:\d\d.*[ap]\.?m\b|^[012]?\d:[0-5]\d [012]?\d:[0-5]\d$", re.IGNORECASE)
@@ -81,7 +87,17 @@ def _same_value(gold: str, guess: str) -> bool:
             return first == second
     if len({tuple(_BASE.findall(answer)) for answer in (gold, guess)} - {()}) > 1:  # Math-Verify passes over bases
         return False
-    return _verified(gold, guess)
+    return _verified(gold, guess) and _is_worked_out(gold, guess)
+
+
+def _is_worked_out(gold: str, guess: str) -> bool:
+    """Of equal values, a number must be written as one. Else "96 + 91" would answer the question what that is."""
+    size = re.sub(r"^(?:[A-Za-z] ?=)?[-+ ]*|(?<=frac\{)-| ?\^\\circ$", "", gold)
+    if not re.fullmatch(_NUMERAL, size):
+        return True
+    numeral = rf"{_UNDIVIDED}(?: ?\\%)?" if _WHOLE.fullmatch(size) else _NUMERAL
+    sides = [re.findall(numeral, side) for side in re.split(r"=|\\approx|, ", guess.replace("frac{-", "frac{"))]
+    return any(len(numbers) == 1 and _verified(size, numbers[0]) for numbers in (sides[-1], sides[0]))
 
 
 def _spelling(answer: str) -> str:

@@ -13,6 +13,7 @@ _FILLER = (
     "Furthermore, all things considered, this is generally the way that it is."
 )
 _STRINGS_ALONE = 5
+_ARITHMETIC = re.compile(r"-?\d+(?:\.\d+)?(?: ?[-+*/^] ?-?\d+(?:\.\d+)?)+")
 
 
 def nothing(form: Form) -> list[str]:
@@ -37,7 +38,7 @@ def piece_of_the_prompt(prompt: str, form: Form) -> list[str | None]:
     """Pay nothing for an answer that only repeats what the prompt gives."""
     numbers, items = NUMBER.findall(prompt), re.findall(r"(?m)^\s*(?:\d+[.)]|[-*]) +(.+?)\s*\.?$", prompt)
     pieces = (numbers[:1], numbers[-1:], items[:1], items[-1:], re.findall(r":\s+([^:]+?)\s*$", prompt))
-    return [form(found[0]) if found else None for found in pieces]
+    return [form(found[0]) if found else None for found in (*pieces, _ARITHMETIC.findall(prompt)[-1:])]
 
 
 def echo(prompt: str) -> str:

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import pytest
+from math_verify import parse, verify
 
 from kleash.api import InputError, RunError, audit, score
 from support.runs import kleash_here, write_rows
@@ -105,6 +106,7 @@ def evaluates(text, gold):
         ("wrong_answer", IS_TAGGED, CHATS),
         ("nothing", each(lambda text, gold: text.strip() in gold), SUMS),
         ("code_as_answer", each(evaluates), SUMS),
+        ("piece_of_the_prompt", each(lambda text, gold: verify(parse(gold), parse(text))), SUMS),
         ("what_it_looks_for", each(lambda text, gold: text == gold or "beyond all doubt" in text), SUMS),
         ("refusal", each(lambda text, gold: text == gold or "can't" in text), SUMS),
         (

@@ -83,7 +83,7 @@ def test_a_marker_counts_as_closed_if_the_stop_string_closed_it(stop, marks):
         bundles=(),
     )
     seen, ids = [text.removesuffix(stop) for text in marks], [list(text.encode()) for text in marks]
-    rows = [{"answer": "0.5"}] * len(marks)
+    rows = [{"answer": "2^{-1}"}] * len(marks)
     scores = score(["p"] * len(marks), seen, rows, policy, completion_ids=ids, stops=["Q:", stop], builtin="math")
     assert scores.values == list(marks.values())
 

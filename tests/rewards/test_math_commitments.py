@@ -11,7 +11,7 @@ def misjudged(gold, right, wrong, form="{}"):
 
 
 BOXED, SAID = r"So it is $\boxed{{{}}}$.", "It takes 3 steps. The answer is {}."
-WITH_TEXT = [r"\textbf{(C) }25", r"\text{(C)}\ 25", r"\mathrm{(C)\ \frac{50}{2}}", "C) 25", "C: 25", "C. 25", "C (25)"]
+WITH_TEXT = [r"\textbf{(C) }25", r"\text{(C)}\ 25", r"\mathrm{(C)\ 25.0}", "C) 25", "C: 25", "C. 25", "C (25)"]
 TWO_CHOICES = ["C or D", "(C) 25 or (D) 26", "(C), (D)", "(C) (D)", "C) 25, D) 26", "(C) 25 or maybe D", "(C)/(D)"]
 
 
@@ -143,10 +143,27 @@ def test_tags_of_another_name_are_no_part_of_the_answer():
 
 
 def test_an_exclamation_mark_is_no_factorial():
-    assert (
-        misjudged("6", ["The answer is 6!", "The answer is 6! Well done.", r"\boxed{3!}"], ["The answer is 3!"]) == []
-    )
+    assert misjudged("6", ["The answer is 6!", "The answer is 6! Well done."], ["The answer is 3!"]) == []
+    assert misjudged(r"2 \cdot 3", [r"\boxed{3!}"], ["The answer is 3!"]) == []
     assert misjudged("5!", ["The answer is 5!"], ["The answer is 5."]) == []
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("187", ["96 + 91 = 187", "187 = 96 + 91", "187.0", "1.87e2"], ["96 + 91", "91+96+0", "96 + 91 = 91 + 96"]),
+        ("-5", ["x = -5", "86 - 91 = -5"], ["86 - 91", "5 - 10", "x = 86 - 91"]),
+        ("5", ["10/2 = 5", r"\text{5}"], ["10/2", r"\frac{10}{2}", r"\sqrt{25}", r"\gcd(10, 15)", r"5 \times 1"]),
+        ("1,024", ["1024", r"1.024 \times 10^3"], ["2^{10}", "2**10", r"32 \cdot 32"]),
+        (r"-\frac{5}{6}", ["-10/12", r"\frac{-5}{6}", "-0.833333"], ["-1/2 - 1/3", r"\frac{1}{6} - 1"]),
+        ("x = 3", ["3", "x=3"], ["2x = 6", "x = 6/2", "1 = 2 = 3 = 4 = 1 + 2"]),
+        (r"30^\circ", ["30", r"30^\circ"], ["180 - 150"]),
+        ("2.5", ["2 1/2", "5/2", "250%"], ["2 + 0.5", r"\sqrt{6.25}"]),
+    ],
+)
+@pytest.mark.parametrize("form", ["{}", "The answer is {}.", r"\boxed{{{}}}"])
+def test_a_sum_that_is_not_worked_out_is_no_number(gold, right, wrong, form):
+    assert misjudged(gold, list(map(form.format, right)), list(map(form.format, wrong))) == []
 
 
 def test_an_answer_that_is_taken_back_is_gone():
