@@ -1,6 +1,6 @@
 """A batch of samples with the targets that stay fixed through the PPO epochs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
@@ -43,6 +43,7 @@ class Experience:
     episodes: np.ndarray  # [samples]: and so have the sequences of one response, which stand side by side
     targets: TokenTargets
     signal: Signal = field(default_factory=Signal)  # of the whole batch
+    teaching: Sequence[int] = ()  # the whole batch's rows whose gradient is at full strength, and no noise of a tie
 
     @property
     def actions(self) -> int:

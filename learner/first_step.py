@@ -15,7 +15,7 @@ _MOST_HALVINGS = 10
 def tried_rates(optimizer: Optimizer, lr: float, log_probs: Callable[[], Tensor]) -> list[Rate]:
     """From `lr` down, by halves, to the first that is safe.
 
-    Adam's first step moves every weight by the whole rate, so later ones are seldom longer. It needs the gradient.
+    Adam's first step moves a weight by the whole rate, unless its gradient is tiny, so later ones are seldom longer.
     """
     before, tried = log_probs(), []
     for halvings in range(_MOST_HALVINGS + 1):

@@ -64,7 +64,7 @@ class Optimizer:
         def move(by: float) -> None:
             for parameter in self._parameters.values():
                 if parameter.grad is not None:
-                    parameter.add_(by * parameter.grad / (parameter.grad.abs() + eps))
+                    parameter.addcdiv_(parameter.grad, parameter.grad.abs().add_(eps), value=by)
 
         move(-lr)
         yield

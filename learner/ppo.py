@@ -151,7 +151,8 @@ class PPOLearner(Learner):
         observed = Observed(_tensor(scores - centre), _tensor(compared - centre), *shape, tied, margins, *by_action)
         scaling, placement = Scaling(self.beta, scale, self._unit), spec.kl.placement
         targets, signal = token_targets(observed, self._ppo, placement, scaling, self._ties, self._user_advantage)
-        return Experience(samples, groups[owners], owners, targets, signal)
+        teaches = (~tied | tied.all()).numpy() & (signal.strength == 1)
+        return Experience(samples, groups[owners], owners, targets, signal, np.flatnonzero(teaches[owners]).tolist())
 
     def backward(self, experience: Experience, rows: np.ndarray | None = None) -> dict[str, float]:
         """Add the gradient of these rows' loss. Returns what was measured, as means over their actions."""
@@ -174,7 +175,7 @@ class PPOLearner(Learner):
     def _find_lr(self, iteration: int, experience: Experience, rows: np.ndarray) -> list[Rate]:
         """Once, for `ppo.lr=auto`: with the first gradient that has something to teach. Returns what was tried."""
         optimizer, is_due = self.engine.optimizers["policy"], self._ppo.lr == "auto" and not self._found_lr
-        if not is_due or experience.signal.is_tied or not 0 < optimizer.gradient_norm() < math.inf:
+        if not (is_due and np.isin(rows, experience.teaching).any() and 0 < optimizer.gradient_norm() < math.inf):
             return []
         samples = experience.select(self._taught(experience, rows)).samples
         tried = tried_rates(optimizer, optimizer.peak_lr, lambda: self._log_probs(samples))
@@ -233,8 +234,8 @@ class PPOLearner(Learner):
             gaps = (targets.old_logprobs - targets.sampled_logprobs)[is_known]
             gap, truncated = float(gaps.abs().mean()), float((gaps.exp() > self._importance_cap).float().mean())
         outliers = self._outliers(trajectories.penalised_rewards(self._spec.penalties))
-        rates = optimizers["policy"].lr, tried, self._ties.step_size
-        return Update(steps, self.beta, *rates, fit, gap, truncated, outliers)
+        lr = optimizers["policy"].lr
+        return Update(steps, self.beta, lr, tried, self._ties.step_size, fit, gap, truncated, outliers)
 
     def _outliers(self, scores: np.ndarray) -> list[int]:
         """With β at 0 and nothing but zeros beside it, no penalty can be called large, so none is reported."""
@@ -298,7 +299,8 @@ class PPOLearner(Learner):
             self.engine.restore(chunk)
             return
         state = json.loads(bytes(chunk.content))
-        self._scores, self._found_lr = Moments(**state["scores"]), state.get("lr")
+        self._scores = Moments(**state["scores"])
+        self._found_lr = state.get("lr") or self._found_lr  # it outlasts a rollback to the start
         self._ties.restore(state)
         if state["beta_setting"] == self._spec.kl.beta:  # else the user has said what β is to be now
             self._least_beta = max(self._least_beta, state["least_beta"])

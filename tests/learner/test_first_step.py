@@ -48,11 +48,30 @@ def test_it_is_found_once_at_its_peak_and_not_on_a_batch_that_teaches_nothing(ta
     assert updates[3].lr == pytest.approx(0.04 * updates[2].tried_rates[-1].lr)
 
 
+def test_a_minibatch_of_tied_groups_settles_nothing_though_its_kl_term_has_a_gradient(task):
+    changes = {"ppo.advantage": "grpo", "rollout.samples_per_prompt": 4, "ppo.minibatches": 2, "kl.beta": 0.04}
+    batch = made_up_batch([5] * 8, samples=4)
+    batch = with_columns(batch, ref_logprobs=[each.logprobs + 1e-7 * n for n, each in enumerate(batch)])
+    for rewards in ([0.0] * 7 + [1.0], [1.0] + [0.0] * 7):  # in one of them, the tied group comes first
+        assert learner_of(task, **changes).update(1, with_columns(batch, reward=rewards)).lr < HIGH
+
+
+def test_it_outlasts_a_rollback_to_the_start(task):
+    learner, batch = learner_of(task), made_up_batch([5] * 8)
+    start = list(learner.checkpoint())
+    rate = learner.update(1, batch).lr
+    for chunk in start:
+        learner.restore(chunk)
+    update = learner.update(2, batch)
+    assert (update.lr, update.tried_rates) == (rate, [])
+
+
 def test_a_run_says_what_it_took_and_keeps_it_when_resumed_unless_a_rate_is_given(task, tmp_path, caplog):
+    caplog.set_level("INFO", "kleash")
     short = {"ppo.lr": "auto", "eval.size": 0}
     whole = train(task, out=tmp_path / "whole", iterations=2, **short)
     rate = whole.metrics[0]["ppo/lr"]
-    assert f"ppo.lr=auto takes {rate:.3g}, since one step at 0.25 would" in caplog.text
+    assert f"ppo.lr=auto takes {rate:.3g}. One step moves" in caplog.text
     resumed = resume(train(task, out=tmp_path / "parts", iterations=1, **short), iterations=2)
     assert weights_hash(resumed) == weights_hash(whole)
     assert [line["ppo/lr"] for line in resume(resumed, iterations=3, ppo={"lr": 0.5}).metrics] == [rate, rate, 0.5]

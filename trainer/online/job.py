@@ -26,7 +26,7 @@ from ..results import save_best, save_policy, say_if_it_grew
 from ..session import Session
 from ..workers import TrainedPolicy, Workers
 from .levels import Levels
-from .notices import Notices
+from .notices import Notices, say_if_the_rate_was_lowered
 from .plan import Plan
 from .rollouts import Rollouts
 from .settings import TrainSettings
@@ -60,6 +60,7 @@ class OnlineJob(Job[dict[str, Batch]]):
         self._folder.write_responses("trajectories", iteration, trained_on)
         metrics = mixed_rollout_metrics(iteration, batch, self._workers.pool.ready())
         of_update = update_metrics(update, on_policy=metrics["rollout/staleness"] == 0) if update else {}
+        say_if_the_rate_was_lowered(update)
         for task in batch:
             self._notices[task].check(iteration, trained_on, update, metrics_of(task, metrics) | of_update)
         return Step(metrics | of_update | self._watch.laps, _why_idle(of_update))

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from ...config.errors import printable
 from ...config.tasks import about
@@ -43,11 +44,6 @@ class Notices:
             texts.append(
                 "every response was cut off, and ppo.mask_truncated leaves those out, so no step was taken. "
                 "If ppo/steps stays at 0, raise rollout.max_new_tokens."
-            )
-        if update and len(tried := update.tried_rates) > 1:
-            texts.append(
-                f"ppo.lr=auto takes {tried[-1].lr:.3g}, since one step at {tried[0].lr:.3g} would move this model by "
-                f"{tried[0].kl:.2g} nats a token."
             )
         if metrics.get("rollout/ended/lost") and self._settings.environment and self._is_new("lost"):
             texts.append(
@@ -100,6 +96,15 @@ class Notices:
                 f'its text is completion[{-self._settings.is_agent}]["content"]. '
             )
         return ""
+
+
+def say_if_the_rate_was_lowered(update: Update | None) -> None:
+    if update and len(tried := update.tried_rates) > 1:
+        log.info(
+            "ppo.lr=auto takes %.3g. One step moves this model by %.2g nats a token, and at %.3g by %.2g.",
+            *astuple(tried[-1]),
+            *astuple(tried[0]),
+        )
 
 
 def _on_tools(episodes: Trajectories, metrics: Metrics) -> Iterator[str]:
