@@ -23,7 +23,7 @@ from kleash.config.loading import load_settings
 from kleash.trainer.online.settings import TrainSettings
 
 RECIPE, OUT = ROOT / "examples" / "sums.yaml", ROOT / "runs" / "race"
-RATE_FACTORS = 1, 2, 4
+RATE_FACTORS, SEEDS = (1, 2, 4), (0, 1, 2)
 Lines = list[dict[str, float]]
 
 
@@ -43,8 +43,13 @@ def run(name: str, python: Path | str, script: str, task: dict[str, Any]) -> Lin
     return json.loads(result.read_text())
 
 
-def theirs(recipe: TrainSettings) -> dict[str, Lines]:
-    """At the recipe's rate and at higher ones, since TRL takes one optimiser step on a batch where kleash takes two."""
+def ours(seed: int) -> Lines:
+    task = {"config": str(RECIPE), "out": str(OUT / f"kleash-{seed}"), "cluster.address": "local", "seed": seed}
+    return run(f"kleash-{seed}", sys.executable, "race_ours.py", task)
+
+
+def theirs(recipe: TrainSettings) -> dict[str, list[Lines]]:
+    """Higher rates are tried since TRL takes one step on a batch where kleash takes two. The best gets all seeds."""
     python, split = peer_python("grpo", PEERS["grpo"], "--editable", ROOT), recipe.load_prompts()
     training, held_out = (
         [
@@ -53,41 +58,47 @@ def theirs(recipe: TrainSettings) -> dict[str, Lines]:
         ]
         for part in (split.training, split.evaluation)
     )
-    rollout, rates = recipe.rollout, [factor * float(recipe.ppo.lr) for factor in RATE_FACTORS]
     task = {"model": recipe.model, "rank": recipe.lora.rank, "training": training, "held_out": held_out}
     task |= {
         "iterations": recipe.iterations,
-        "eval_every": 10,
-        "batch_size": rollout.batch_size,
-        "samples": rollout.samples_per_prompt,
-        "new_tokens": rollout.max_new_tokens,
+        "eval_every": recipe.eval.every,
+        "batch_size": recipe.rollout.batch_size,
+        "samples": recipe.rollout.samples_per_prompt,
+        "new_tokens": recipe.rollout.max_new_tokens,
     }
 
-    return {f"TRL, rate {rate:g}": run(f"trl-{rate:g}", python, "race_trl.py", task | {"lr": rate}) for rate in rates}
+    def at(rate: float, seed: int) -> Lines:
+        return run(f"trl-{rate:g}-{seed}", python, "race_trl.py", task | {"lr": rate, "seed": seed})
+
+    rates = [factor * float(recipe.ppo.lr) for factor in RATE_FACTORS]
+    best = max(rates, key=lambda rate: at(rate, SEEDS[0])[-1]["accuracy"])
+    return {
+        f"TRL, rate {rate:g}": [at(rate, seed) for seed in (SEEDS if rate == best else SEEDS[:1])] for rate in rates
+    }
+
+
+def curve(lines: Lines, start: float, batch_size: int) -> Lines:
+    return [{"samples": 0, "seconds": 0, "accuracy": start}] + [
+        {"samples": number * batch_size, "seconds": round(line["seconds"]), "accuracy": line["accuracy"]}
+        for number, line in enumerate(lines, 1)
+        if "accuracy" in line
+    ]
 
 
 def main() -> None:
     OUT.mkdir(parents=True, exist_ok=True)
     recipe = load_settings(TrainSettings, RECIPE)
-    task = {"config": str(RECIPE), "out": str(OUT / "kleash"), "cluster.address": "local", "eval.every": 5}
-    runs = {"kleash": run("kleash", sys.executable, "race_ours.py", task)} | theirs(recipe)
-    start = {"samples": 0, "seconds": 0, "accuracy": load_run(OUT / "kleash").summary["start"]["reward"]}
-    curves = {name: [start] for name in runs}
-    for name, lines in runs.items():
-        for number, line in enumerate(lines, 1):
-            if "accuracy" in line:
-                samples = number * recipe.rollout.batch_size
-                curves[name].append(
-                    {"samples": samples, "seconds": round(line["seconds"]), "accuracy": line["accuracy"]}
-                )
-    RESULTS.write_text(
-        "{\n" + ",\n".join(f'"{name}": {json.dumps(points)}' for name, points in curves.items()) + "\n}\n"
-    )
+    runs = {"kleash": list(map(ours, SEEDS))} | theirs(recipe)
+    starts = [load_run(OUT / f"kleash-{seed}").summary["start"]["reward"] for seed in SEEDS]
+    curves = {
+        name: [curve(lines, start, recipe.rollout.batch_size) for lines, start in zip(seeds, starts, strict=False)]
+        for name, seeds in runs.items()
+    }
+    RESULTS.write_text(json.dumps(curves).replace("]], ", "]],\n") + "\n")
     plot()
-    ours = curves.pop("kleash")
-    for name, (*_, goal) in curves.items():
-        reached = next((point for point in ours if point["accuracy"] >= goal["accuracy"]), "no evaluation")
-        print(f"{name} ends at {goal}. kleash first has that at {reached}.")
+    for name, seeds in curves.items():
+        for seed, (_, *points) in zip(SEEDS, seeds, strict=False):
+            print(f"{name}, seed {seed}:", *("{accuracy:.3f} after {seconds} s;".format(**each) for each in points))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def timed(*arguments: Any) -> Any:
 
 def watch(metrics: dict[str, float]) -> None:
     accuracy = {"accuracy": metrics["eval/reward"]} if "eval/reward" in metrics else {}
-    report(reward=metrics["rollout/reward"], **accuracy, evaluating=sum(spent))
+    report(**accuracy, evaluating=sum(spent))
     spent.clear()
 
 

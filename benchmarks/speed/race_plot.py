@@ -1,4 +1,4 @@
-"""Draw docs/race.png from docs/race.json."""
+"""Draw docs/race.png from docs/race.json, with a line for each seed."""
 
 import json
 from pathlib import Path
@@ -14,9 +14,10 @@ def plot() -> None:
     for axes, x, label in zip(
         panels, ("seconds", "samples"), ("Seconds on two cores", "Responses sampled"), strict=True
     ):
-        for name, points in curves.items():
-            xs, ys = ([point[key] for point in points] for key in (x, "accuracy"))
-            axes.plot(xs, ys, marker="o", markersize=3, label=name)
+        for colour, (name, seeds) in enumerate(curves.items()):
+            for seed, points in enumerate(seeds):
+                xs, ys = ([point[key] for point in points] for key in (x, "accuracy"))
+                axes.plot(xs, ys, f"C{colour}o-", markersize=3, linewidth=1, label=None if seed else name)
         axes.set(xlabel=label, ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

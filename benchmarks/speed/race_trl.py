@@ -21,18 +21,16 @@ LONGEST_SECONDS = 3600
 MICROBATCH = 8
 
 
+def is_right(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    return [math_match(turns[-1]["content"], gold) for turns, gold in zip(completions, answer, strict=True)]
+
+
 class Watch(TrainerCallback):
     def __init__(self, task: dict[str, Any]) -> None:
-        self._task, self._rewards, self._start = task, [0.0], time.time()
-
-    def reward(self, completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-        self._rewards = [
-            math_match(turns[-1]["content"], gold) for turns, gold in zip(completions, answer, strict=True)
-        ]
-        return self._rewards
+        self._task, self._start = task, time.time()
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, processing_class: Any, **_: Any) -> None:
-        step, before, figures = state.global_step, time.time(), {"reward": fmean(self._rewards)}
+        step, before, figures = state.global_step, time.time(), {}
         control.should_training_stop |= before - self._start > LONGEST_SECONDS
         if control.should_training_stop or step % self._task["eval_every"] == 0:
             figures["accuracy"] = self._accuracy(model, processing_class)
@@ -69,7 +67,7 @@ def main(task: dict[str, Any], scratch: str) -> None:
         gradient_checkpointing=False,
         save_strategy="no",
         report_to="none",
-        seed=0,
+        seed=task["seed"],
         learning_rate=task["lr"],
         per_device_train_batch_size=MICROBATCH,
         gradient_accumulation_steps=task["batch_size"] // MICROBATCH,
@@ -80,7 +78,7 @@ def main(task: dict[str, Any], scratch: str) -> None:
     lora = LoraConfig(r=task["rank"], lora_alpha=2 * task["rank"], target_modules="all-linear", task_type="CAUSAL_LM")
     watch, rows = Watch(task), Dataset.from_list(task["training"])
     GRPOTrainer(
-        task["model"], reward_funcs=watch.reward, args=config, train_dataset=rows, peft_config=lora, callbacks=[watch]
+        task["model"], reward_funcs=is_right, args=config, train_dataset=rows, peft_config=lora, callbacks=[watch]
     ).train()
 
 
