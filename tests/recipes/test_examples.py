@@ -91,7 +91,7 @@ def test_rlhf_runs_its_stages_and_a_second_call_trains_nothing_again(rlhf, monke
     monkeypatch.setattr(rlhf, "sft", shortened(rlhf.sft))
     monkeypatch.setattr(rlhf, "train_reward", shortened(rlhf.train_reward))
     monkeypatch.setattr(rlhf, "train", shortened(rlhf.train, {"rollout.workers": 0, "rollout.batch_size": 4}))
-    monkeypatch.setattr(rlhf, "evaluate", partial(rlhf.evaluate, eval={"size": 2}))
+    monkeypatch.setattr(rlhf, "evaluate", partial(rlhf.evaluate, eval={"size": 16}))  # enough for an interval
     rlhf.main(ratings())
     first = load_run(rlhf.OUT / "no-leash").metrics
     rlhf.main(ratings())
