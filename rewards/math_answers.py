@@ -9,7 +9,7 @@ from ..data.thoughts import after_thought
 from ..data.words import UNSPACED
 from .math_denials import is_denied, is_taken_back
 from .math_equality import are_equal
-from .math_notation import OTHER_CHOICE, PHANTOM, SCALES, TEXT, as_choice, plain_signs, tidied, without_unit
+from .math_notation import DIGITS, OTHER_CHOICE, PHANTOM, SCALES, TEXT, as_choice, plain_signs, tidied, without_unit
 
 _LONGEST_ANSWER = 1000
 _INSIDE = rf".{{1,{_LONGEST_ANSWER}}}?"  # bounded, as a policy may open thousands of formulas and close none
@@ -31,7 +31,7 @@ _DISPLAYED = re.compile(
     rf"(?<!\\)\\\[{_INSIDE}\\\]|\$\${_INSIDE}\$\$|\\begin\{{\w*matrix\}}{_INSIDE}\\end\{{\w*matrix\}}", re.DOTALL
 )
 _NUMBER = (
-    r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+    rf"(?<![\w.])-?{DIGITS}"
     rf"(?: (?i:{'|'.join(SCALES)})\b)?"
     r"(?:e[-+]?\d+| ?\\times ?10\^\{?-?\d+\}?|(?: \d+)?\s*/\s*\d+)?%?"
 )

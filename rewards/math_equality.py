@@ -8,14 +8,13 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from .math_notation import TEXT, as_choice, is_variable, items_of, tidied, units_differ, without_unit
+from .math_notation import DIGITS, TEXT, as_choice, is_variable, items_of, tidied, units_differ, without_unit
 
 _WORDS = re.compile(r"\\text\{[^{}]*\}|(?=.*[^\W\d_]{4})(?:[^\W\d_]|[ '])+|(?i:yes|no|odd)")
 _DECIMAL = re.compile(r"-?[\d,]*\d(?:\.(\d*))?")
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
 _TENS = r"10\^(?:\{-?\d+\}|-?\d+)"
-_UNDIVIDED = rf"(?:{_TENS}|{_DIGITS}(?:[eE][-+]?\d+|(?: ?\\(?:times|cdot) ?{_TENS})*))"
-_FRACTION = rf"(?:\d+ ?)?\\frac ?\{{{_DIGITS}\}} ?\{{{_UNDIVIDED}\}}|{_DIGITS} ?/ ?{_UNDIVIDED}"
+_UNDIVIDED = rf"(?:{_TENS}|{DIGITS}(?:[eE][-+]?\d+|(?: ?\\(?:times|cdot) ?{_TENS})*))"
+_FRACTION = rf"(?:\d+ ?)?\\frac ?\{{{DIGITS}\}} ?\{{{_UNDIVIDED}\}}|{DIGITS} ?/ ?{_UNDIVIDED}"
 _NUMERAL = rf"(?:{_FRACTION}|{_UNDIVIDED})(?: ?\\%)?"
 _WHOLE = re.compile(r"[\d,]+(?:\.0+)?")
 _BASE = re.compile(r"(?<![\w\\])\d+_\{?(\d+)")

@@ -11,6 +11,7 @@ from ..data.words import UNSPACED
 TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*\{([^{}]*)\}")
 PHANTOM = re.compile(r"\\(?:[hv]?phantom|hspace\*?)\s*(?:\{(?:[^{}]|\{[^{}]*\})*\}|\w)")
 
+DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"  # with separators and decimals
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as powers of ten
 
 _SIGNS = str.maketrans(
